@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# One interpreter for maturin and for plain cargo, so that neither rebuilds the other's work.
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+
+.PHONY: build demo test lint bench format
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --group dev
+	@# Huawei's dump writer, as a reference. We use its library, which needs none of its dependencies.
+	$(BIN)/pip install --quiet --no-deps mindstudio-probe==26.2.0 || echo 'no probe: its tests will skip'
+	touch $@
+
+build: $(VENV)/.ready
+	$(BIN)/maturin develop --locked --extras models
+
+demo: build
+	rm -rf build/demo-dump
+	$(BIN)/ascend-runner generate $(MODEL) --prompt 'The capital of France is' \
+		--max-new-tokens 12 --dump build/demo-dump
+
+lint: build
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest ascend_runner._native
+
+test: lint
+	cargo test --locked
+	$(BIN)/pytest
+
+bench: build
+	$(BIN)/pip install --quiet --group bench
+	cargo bench --locked
+	$(BIN)/python benches/run.py
+
+format: $(VENV)/.ready
+	cargo fmt
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format .

@@ -1,0 +1,51 @@
+"""Run operator graphs for Huawei Ascend NPUs, and find the operator that went wrong."""
+
+from . import memory, ops
+from ._native import VERSION as __version__
+from ._native import (
+    Binding,
+    Error,
+    Plan,
+    Run,
+    Task,
+    Tensor,
+    UnsupportedError,
+    empty,
+    from_dlpack,
+    tensor,
+)
+from .binfile import StoredTensor, load, save
+from .dumping import Dump, dump
+from .graph import Graph
+from .models import Decoder, Generation, generate
+from .runner import Node, Runner, Stats
+from .value import Value
+
+__all__ = [
+    "Binding",
+    "Decoder",
+    "Dump",
+    "Error",
+    "Generation",
+    "Graph",
+    "Node",
+    "Plan",
+    "Run",
+    "Runner",
+    "Stats",
+    "StoredTensor",
+    "Task",
+    "Tensor",
+    "UnsupportedError",
+    "Value",
+    "__version__",
+    "dump",
+    "empty",
+    "from_dlpack",
+    "generate",
+    "load",
+    "memory",
+    "ops",
+    "save",
+    "tensor",
+]

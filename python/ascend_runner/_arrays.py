@@ -1,0 +1,81 @@
+"""From what users pass to the dtypes, arrays and JSON that the engine takes."""
+
+import json
+import reprlib
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ._native import Error, Tensor
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+BOOL: DType = np.dtype(bool)
+
+
+def as_dtype(given: DTypeLike) -> DType:
+    try:
+        # NumPy reads None as float64, which nobody means here.
+        if given is not None:
+            return np.dtype(given).newbyteorder("=")
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise Error(f'given dtype {given!r}, expected one such as "float32"')
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def as_contiguous(given: Any, expected: DType | None = None) -> Any:
+    """Return `given` as memory that the engine can read in place.
+
+    Python numbers and lists take the `expected` dtype if it can hold their kind. Anything with a
+    dtype of its own keeps it, so that a mismatch is reported and not converted.
+    """
+    if isinstance(given, np.ma.MaskedArray):
+        raise Error("given a masked array, whose mask would be lost; use its filled() values")
+    if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic | Tensor):
+        # torch exports strided tensors, and refuses those that need gradients.
+        return given.detach().contiguous() if hasattr(given, "detach") else given
+    try:
+        array = np.asarray(given)
+        if array.dtype.kind in "OSUMm":
+            raise TypeError("they are not numbers")
+        if expected is not None and not hasattr(given, "dtype"):
+            array = _narrow(given, array, expected)
+    except (TypeError, ValueError, OverflowError) as error:
+        wanted = "an array" if expected is None else f"{expected} values"
+        raise Error(f"given {reprlib.repr(given)}, expected {wanted}: {error}") from None
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return np.require(array, native, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _narrow(given: Any, array: Array, expected: DType) -> Array:
+    kinds = "biuf" if is_float(expected) else "b" if expected == BOOL else "biu"
+    if array.size and array.dtype.kind not in kinds:
+        raise TypeError(f"they are {array.dtype}")
+    with np.errstate(over="ignore"):
+        return array.astype(expected) if is_float(expected) else np.asarray(given, expected)
+
+
+def to_json(params: object) -> str:
+    def plain(value: object) -> object:
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        if isinstance(value, range):
+            return list(value)
+        return as_dtype(value).name if isinstance(value, type | np.dtype) else _refuse(value)
+
+    try:
+        return json.dumps(params, default=plain, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise Error(f"given {params!r}: {error}") from None
+
+
+def _refuse(value: object) -> object:
+    raise TypeError(f"a {type(value).__name__} is not a number, a name or a sequence of them")

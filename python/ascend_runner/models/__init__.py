@@ -1,0 +1,5 @@
+"""Llama-family decoders. Their libraries (the `models` extra) are imported on first use."""
+
+from .decoder import DTYPES, Decoder, Generation, generate
+
+__all__ = ["DTYPES", "Decoder", "Generation", "generate"]

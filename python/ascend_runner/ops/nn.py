@@ -1,0 +1,89 @@
+"""Matrix products, norms and attention. Apart from `matmul`, they convert no dtypes."""
+
+import numpy as np
+
+from .._arrays import BOOL
+from .._native import Error
+from ..value import Value
+from ._operands import Operand, apply, apply_many, operator, promote_for
+from .elementwise import astype
+from .shapes import expand_dims, squeeze
+
+
+@operator
+def matmul(x: Operand, y: Operand) -> Value:
+    """As `numpy.matmul`. Half types accumulate in float32."""
+    x, y = promote_for(np.matmul, x, y)
+    if x.dtype == BOOL:
+        return astype(matmul(astype(x, "float32"), astype(y, "float32")), BOOL)
+    if 0 in (x.ndim, y.ndim):
+        raise Error(f"given {x!r} and {y!r}, expected at least one axis in each")
+    added = [axis for axis, operand in ((-2, x), (-1, y)) if operand.ndim == 1]
+    left = expand_dims(x, 0) if x.ndim == 1 else x
+    right = expand_dims(y, 1) if y.ndim == 1 else y
+    product = apply("MatMul", left, right, transpose_b=False)
+    return squeeze(product, added) if added else product
+
+
+@operator
+def linear(x: Value, weight: Operand, bias: Operand | None = None) -> Value:
+    """`x @ weight.T + bias`, for a weight stored as `[outputs, inputs]`."""
+    if isinstance(x, Value) and x.ndim == 1:
+        return squeeze(linear(expand_dims(x, 0), weight, bias), -2)
+    return apply("MatMul", x, weight, *([] if bias is None else [bias]), transpose_b=True)
+
+
+@operator
+def softmax(x: Value, axis: int = -1) -> Value:
+    return apply("Softmax", x, axis=axis)
+
+
+@operator
+def rms_norm(x: Value, weight: Operand, eps: float = 1e-5) -> Value:
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
+    return apply("RmsNorm", x, weight, eps=eps)
+
+
+@operator
+def layer_norm(x: Value, weight: Operand, bias: Operand, eps: float = 1e-5) -> Value:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
+    return apply("LayerNorm", x, weight, bias, eps=eps)
+
+
+@operator
+def rope(
+    query: Value,
+    key: Value,
+    cos: Operand,
+    sin: Operand,
+    seq_lens: Operand | None = None,
+    *,
+    interleaved: bool = False,
+) -> tuple[Value, Value]:
+    """Rotate each head of `query` and `key`, which are `[tokens, heads * head size]`.
+
+    `cos` and `sin` are `[tokens, head size]`. The halves of a head pair up, or if `interleaved`
+    its neighbours. `seq_lens` has no effect; it is there for dumps that line up with ATB's.
+    """
+    lengths = [] if seq_lens is None else [seq_lens]
+    query, key = apply_many("Rope", query, key, cos, sin, *lengths, interleaved=interleaved)
+    return query, key
+
+
+@operator
+def paged_attention(
+    query: Value,
+    key_cache: Operand,
+    value_cache: Operand,
+    block_table: Operand,
+    context_lens: Operand,
+    scale: float | None = None,
+) -> Value:
+    """Let each token attend to the first `context_lens[token]` positions of its cache blocks.
+
+    `query` is `[tokens, heads, head size]`, and the caches are
+    `[blocks, block size, KV heads, head size]`. Position `p` of a token lies in block
+    `block_table[token, p // block size]`. `scale` defaults to `1 / sqrt(head size)`.
+    """
+    operands = (query, key_cache, value_cache, block_table, context_lens)
+    return apply("PagedAttention", *operands, scale=scale)

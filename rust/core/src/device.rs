@@ -1,0 +1,168 @@
+//! The contract between the runtime and a device.
+//!
+//! The runtime validates and plans. A device lowers nodes to tasks, owns memory and runs whole
+//! programs, so that it is free to batch, run inline or replay a capture.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::program::Program;
+use crate::{Error, Memory, Op, Result, TensorDesc};
+
+pub trait Device: Send + Sync {
+    /// As users write it: `cpu`, `npu:0`.
+    fn name(&self) -> &str;
+
+    /// The device number in dump paths.
+    fn ordinal(&self) -> u32;
+
+    /// Whether device addresses are host addresses, so that host memory needs no copy.
+    fn shares_host_memory(&self) -> bool;
+
+    /// Memory of `len` bytes, aligned to 64 and padded as the device needs.
+    fn allocate(&self, len: usize) -> Result<Memory>;
+
+    /// Copies `source` to the start of `target` and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// `target` is this device's, writable and long enough, and nothing else is using it.
+    unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()>;
+
+    /// Fills `target` from the start of `source` and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// `source` is this device's and long enough, and nothing is writing to it.
+    unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()>;
+
+    /// The tasks (at least one) that compute a node whose operands have passed its checks.
+    fn lower(&self, op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering>;
+
+    /// Joins a program with its tasks' kernels, which came from [`Device::lower`].
+    fn load(&self, program: Arc<Program>, kernels: Vec<Kernel>) -> Result<Arc<dyn Executable>>;
+}
+
+/// What a device needs in order to launch one task. Only that device looks inside.
+pub type Kernel = Box<dyn Any + Send + Sync>;
+
+/// A tensor that a task touches, relative to the task's node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    Input(usize),
+    Output(usize),
+    Temporary(usize),
+}
+
+pub struct TaskSpec {
+    /// GE's name for the operation, such as `MatMul`.
+    pub type_name: &'static str,
+    /// A tensor that is updated in place is listed among the outputs alone.
+    pub inputs: SmallVec<[Operand; 3]>,
+    pub outputs: SmallVec<[Operand; 1]>,
+    /// Bytes of the stream's scratch memory, whose contents do not outlive the task.
+    pub scratch: usize,
+    /// Bytes of launch parameters that the kernel keeps for the device.
+    pub tiling: usize,
+    pub kernel: Kernel,
+}
+
+#[derive(Default)]
+pub struct Lowering {
+    pub tasks: SmallVec<[TaskSpec; 1]>,
+    /// Tensors passed between the tasks. The planner places them like any intermediate.
+    pub temporaries: Vec<TensorDesc>,
+}
+
+pub trait Executable: Send + Sync {
+    /// Queues one run without waiting for it. Calls on one device are made one at a time.
+    ///
+    /// # Safety
+    ///
+    /// The program has passed the verifier. Until the run ends, each base addresses its region's
+    /// bytes on this device, aligned for their type. A written region overlaps no other, and
+    /// every unfinished run that conflicts with this one is in `launch.after`.
+    unsafe fn submit(self: Arc<Self>, launch: Launch) -> Result<Arc<dyn Run>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// The caller goes on with other work.
+    Background,
+    /// The caller will call [`Run::drive`] next.
+    Blocking,
+    /// As `Blocking`, and each node finishes before the next starts, whatever its stream.
+    NodeByNode,
+}
+
+pub struct Launch {
+    pub bound: Arc<dyn Bound>,
+    pub after: Vec<Dependency>,
+    pub observer: Option<Box<dyn Observer>>,
+    pub pace: Pace,
+}
+
+/// The memory of one run. The device holds it until the run has ended.
+pub trait Bound: Send + Sync {
+    /// The base address of each of the program's regions.
+    fn bases(&self) -> &[usize];
+
+    /// Adds the node, its tensors and its source line to a task's error.
+    fn blame(&self, task: usize, error: Error) -> Error;
+}
+
+/// An earlier run that has to end first.
+pub struct Dependency {
+    pub run: Arc<dyn Run>,
+    /// Whether the new run reads that run's results, and so fails if it failed.
+    pub reads_results: bool,
+}
+
+/// One execution of a program. It ends once, and keeps its first error.
+pub trait Run: Any + Send + Sync {
+    /// Lends the calling thread to a run whose pace is not [`Pace::Background`].
+    fn drive(&self);
+
+    /// The outcome, or `None` if the run has not ended within `timeout`.
+    fn poll(&self, timeout: Duration) -> Option<Result<()>>;
+
+    fn wait(&self) -> Result<()> {
+        loop {
+            if let Some(outcome) = self.poll(Duration::from_secs(3600)) {
+                return outcome;
+            }
+        }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.poll(Duration::ZERO).is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Before,
+    After,
+}
+
+/// Sees each node of one run, in the order of the node's stream, and is dropped when it ends.
+///
+/// A node that failed has no `After`.
+pub trait Observer: Send + Sync {
+    fn observe(&self, node: usize, side: Side, tap: &dyn Tap);
+}
+
+/// Reads a node's tensors at one point of its stream.
+pub trait Tap {
+    /// Copies `bytes` of `buffer` to the host, without synchronising the stream.
+    fn snapshot(&self, buffer: usize, bytes: Range<usize>) -> Result<Box<dyn Snapshot>>;
+}
+
+pub trait Snapshot: Send {
+    /// Waits for the copy. The bytes are aligned for any element type.
+    fn bytes(&mut self) -> Result<&[u8]>;
+}

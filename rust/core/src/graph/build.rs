@@ -1,0 +1,238 @@
+//! Adding to a graph. A call that fails leaves the graph as it was.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde_json::{Map, Value as Json};
+use smallvec::SmallVec;
+
+use super::*;
+use crate::op::{DimSpec, Duplicate};
+use crate::{DType, Dim, Result, bail, ensure, shape_from};
+
+fn check_scope_name(name: &str) -> Result<()> {
+    ensure!(
+        (1..=MAX_NAME_BYTES).contains(&name.len()),
+        "the name of a graph or scope must have 1 to {MAX_NAME_BYTES} bytes, not {}",
+        name.len()
+    );
+    Ok(())
+}
+
+impl Graph {
+    pub fn new(name: &str) -> Result<Self> {
+        check_scope_name(name)?;
+        let root = Scope { name: name.to_owned(), parent: None, position: 0, children: Vec::new() };
+        Ok(Self {
+            dim_names: Vec::new(),
+            values: Vec::new(),
+            nodes: Vec::new(),
+            scopes: vec![root],
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            constants: Vec::new(),
+            variables: Vec::new(),
+            open_scope: 0,
+            taken_names: HashSet::new(),
+        })
+    }
+
+    pub fn add_input(&mut self, name: &str, dtype: DType, shape: &[DimSpec]) -> Result<ValueId> {
+        let value = self.declare(name, dtype, shape, Region::Input(self.inputs.len()))?;
+        self.inputs.push(Port { name: name.to_owned(), value });
+        Ok(value)
+    }
+
+    /// `name` is `None` for a literal, such as the 2 in `x * 2`.
+    pub fn add_constant(
+        &mut self,
+        name: Option<&str>,
+        desc: TensorDesc,
+        data: Arc<HostBuffer>,
+    ) -> Result<ValueId> {
+        ensure!(data.len() == desc.bytes(), "{} bytes are not a {desc}", data.len());
+        desc.dtype().require_computable()?;
+        if let Some(name) = name {
+            self.take_name(name)?;
+        }
+        let value = self.push_value((&desc).into(), Some(Region::Weight(self.constants.len())));
+        self.constants.push(Stored {
+            name: name.unwrap_or_default().to_owned(),
+            value,
+            desc,
+            data,
+        });
+        Ok(value)
+    }
+
+    /// `shape` may name dimensions, along which the variable can later be replaced by a larger one.
+    pub fn add_variable(
+        &mut self,
+        name: &str,
+        shape: &[DimSpec],
+        desc: TensorDesc,
+        data: Arc<HostBuffer>,
+    ) -> Result<ValueId> {
+        ensure!(data.len() == desc.bytes(), "{} bytes are not a {desc}", data.len());
+        let fits = |(spec, &length): (&DimSpec, &usize)| match *spec {
+            DimSpec::Length(declared) => declared == length as i64,
+            DimSpec::Name(_) => true,
+        };
+        ensure!(
+            shape.len() == desc.shape().len() && shape.iter().zip(desc.shape()).all(fits),
+            "the initial value is {desc}, which does not have the declared shape"
+        );
+        let value =
+            self.declare(name, desc.dtype(), shape, Region::Variable(self.variables.len()))?;
+        self.variables.push(Stored { name: name.to_owned(), value, desc, data });
+        Ok(value)
+    }
+
+    /// Adds a node to the open scope, and returns its index.
+    pub fn add_node(
+        &mut self,
+        op: Op,
+        inputs: &[ValueId],
+        stream: usize,
+        source: Source,
+    ) -> Result<usize> {
+        ensure!(stream < MAX_STREAMS, "stream {stream} is not in 0 to {}", MAX_STREAMS - 1);
+        ensure!(inputs.iter().all(|&value| value < self.values.len()), "no such value");
+        let (index, scope) = (self.nodes.len(), self.open_scope);
+        let position = (!op.is_view()).then_some(self.scopes[scope].children.len());
+        let outputs = SmallVec::new();
+        let mut node = Node { op, inputs: inputs.into(), outputs, stream, scope, position, source };
+        let signatures = self
+            .infer(&node, &self.input_signatures(&node), None)
+            .and_then(|signatures| self.check_in_place(&node).map(|()| signatures))
+            .map_err(|error| error.within(self.unplaced_label(&node)))?;
+        for (port, signature) in signatures.into_iter().enumerate() {
+            let value = self.push_value(signature, None);
+            let aliased = if node.op.is_view() { Some(&0) } else { node.op.in_place().get(port) };
+            if let Some(&input) = aliased {
+                self.values[value].storage = self.values[inputs[input]].storage;
+            }
+            node.outputs.push(value);
+        }
+        if position.is_some() {
+            self.scopes[scope].children.push(Child::Node(index));
+        }
+        self.nodes.push(node);
+        Ok(index)
+    }
+
+    /// A value whose bytes already have a home, such as an input, is copied on `stream`.
+    pub fn add_output(
+        &mut self,
+        name: &str,
+        mut value: ValueId,
+        stream: usize,
+        source: Source,
+    ) -> Result<()> {
+        ensure!(value < self.values.len(), "no such value");
+        ensure!(self.outputs.iter().all(|port| port.name != name), "the name is already in use");
+        if self.home(value).is_some() {
+            let copy = self.add_node(Op::Duplicate(Duplicate {}), &[value], stream, source)?;
+            value = self.nodes[copy].outputs[0];
+        }
+        let storage = self.values[value].storage;
+        self.values[storage].home = Some(Region::Output(self.outputs.len()));
+        self.outputs.push(Port { name: name.to_owned(), value });
+        Ok(())
+    }
+
+    pub fn enter_scope(&mut self, name: &str) -> Result<()> {
+        check_scope_name(name)?;
+        let (parent, index) = (self.open_scope, self.scopes.len());
+        ensure!(
+            self.enclosing(parent).count() <= MAX_SCOPE_DEPTH,
+            "scopes nest at most {MAX_SCOPE_DEPTH} deep"
+        );
+        let position = self.scopes[parent].children.len();
+        self.scopes[parent].children.push(Child::Scope(index));
+        let (name, parent) = (name.to_owned(), Some(parent));
+        self.scopes.push(Scope { name, parent, position, children: Vec::new() });
+        self.open_scope = index;
+        Ok(())
+    }
+
+    pub fn leave_scope(&mut self) {
+        self.open_scope = self.scopes[self.open_scope].parent.unwrap_or(0);
+    }
+
+    /// A copy in which some of a node's parameters differ, and every later type follows.
+    pub fn with_params(&self, node: usize, changes: Map<String, Json>, id: u64) -> Result<Self> {
+        let mut graph = self.clone();
+        graph.nodes[node].op = self.nodes[node]
+            .op
+            .with_params(changes)
+            .map_err(|error| error.within(self.label(node, id)))?;
+        for index in node..graph.nodes.len() {
+            let later = &graph.nodes[index];
+            let signatures = graph
+                .infer(later, &graph.input_signatures(later), None)
+                .map_err(|error| error.within(self.label(index, id)))?;
+            for (&value, signature) in later.outputs.iter().zip(signatures) {
+                graph.values[value].signature = signature;
+            }
+        }
+        Ok(graph)
+    }
+
+    fn check_in_place(&self, node: &Node) -> Result<()> {
+        for &port in node.op.in_place() {
+            let storage = self.values[node.inputs[port]].storage;
+            ensure!(
+                matches!(self.values[storage].home, Some(Region::Variable(_))),
+                "input {port} is updated in place, so it must be a variable"
+            );
+            let uses = node.inputs.iter().filter(|&&input| self.values[input].storage == storage);
+            ensure!(
+                uses.count() == 1,
+                "input {port} is updated in place, so it cannot be another input too; pass a copy"
+            );
+        }
+        Ok(())
+    }
+
+    fn declare(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: &[DimSpec],
+        home: Region,
+    ) -> Result<ValueId> {
+        dtype.require_computable()?;
+        let mut dim_names = self.dim_names.clone();
+        let mut dims = Vec::new();
+        for spec in shape {
+            dims.push(match spec {
+                DimSpec::Length(length @ 0..) => Dim::Known(*length as usize),
+                DimSpec::Length(length) => {
+                    bail!("an axis cannot have length {length}; name a dynamic one, as in \"n\"")
+                }
+                DimSpec::Name(name) => Dim::Named(
+                    dim_names.iter().position(|known| known == name).unwrap_or_else(|| {
+                        dim_names.push(name.clone());
+                        dim_names.len() - 1
+                    }),
+                ),
+            });
+        }
+        let signature = Signature { dtype, dims: shape_from(dims)? };
+        self.take_name(name)?;
+        self.dim_names = dim_names;
+        Ok(self.push_value(signature, Some(home)))
+    }
+
+    fn take_name(&mut self, name: &str) -> Result<()> {
+        ensure!(self.taken_names.insert(name.to_owned()), "the name is already in use");
+        Ok(())
+    }
+
+    fn push_value(&mut self, signature: Signature, home: Option<Region>) -> ValueId {
+        let storage = self.values.len();
+        self.values.push(Value { signature, storage, home });
+        storage
+    }
+}

@@ -1,0 +1,160 @@
+//! Graphs: values, the nodes that compute them, and the scopes that group the nodes.
+//!
+//! Nodes are in program order. A variable is one piece of storage, so a node sees the updates that
+//! come before it in that order, whatever their streams.
+
+mod build;
+mod names;
+mod shapes;
+
+pub use names::folder_name;
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::program::Region;
+use crate::{HostBuffer, Op, Signature, TensorDesc};
+
+pub const MAX_STREAMS: usize = 64;
+pub const MAX_SCOPE_DEPTH: usize = 32;
+/// ATB's limit. It also keeps a dump's folder names within what file systems accept.
+pub const MAX_NAME_BYTES: usize = 128;
+
+pub type ValueId = usize;
+
+#[derive(Clone)]
+pub struct Value {
+    pub signature: Signature,
+    /// The value that owns the bytes: this one, unless it is a view or an updated variable.
+    pub storage: ValueId,
+    /// For a value that owns its bytes, where they are. `None` is the workspace.
+    pub home: Option<Region>,
+}
+
+/// The line of the user's program that made a node.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub file: Arc<str>,
+    pub line: u32,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: SmallVec<[ValueId; 3]>,
+    pub outputs: SmallVec<[ValueId; 2]>,
+    pub stream: usize,
+    pub scope: usize,
+    /// Its place among the scope's children. As in ATB, a view has none.
+    pub position: Option<usize>,
+    pub source: Source,
+}
+
+/// A named group of consecutive nodes. Scope 0 is the graph itself.
+#[derive(Clone)]
+pub struct Scope {
+    pub name: String,
+    pub parent: Option<usize>,
+    /// Its place among the parent's children.
+    pub position: usize,
+    pub children: Vec<Child>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Child {
+    Node(usize),
+    Scope(usize),
+}
+
+/// A graph input or output.
+#[derive(Clone)]
+pub struct Port {
+    pub name: String,
+    pub value: ValueId,
+}
+
+/// A constant, or a variable and its initial contents.
+#[derive(Clone)]
+pub struct Stored {
+    pub name: String,
+    pub value: ValueId,
+    pub desc: TensorDesc,
+    pub data: Arc<HostBuffer>,
+}
+
+#[derive(Clone)]
+pub struct Graph {
+    dim_names: Vec<String>,
+    values: Vec<Value>,
+    nodes: Vec<Node>,
+    scopes: Vec<Scope>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    constants: Vec<Stored>,
+    variables: Vec<Stored>,
+    /// The scope that new nodes join.
+    open_scope: usize,
+    /// The names of inputs, constants and variables.
+    taken_names: HashSet<String>,
+}
+
+impl Graph {
+    pub fn name(&self) -> &str {
+        &self.scopes[0].name
+    }
+
+    pub fn dim_names(&self) -> &[String] {
+        &self.dim_names
+    }
+
+    pub fn values(&self) -> &[Value] {
+        &self.values
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn scopes(&self) -> &[Scope] {
+        &self.scopes
+    }
+
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    pub fn constants(&self) -> &[Stored] {
+        &self.constants
+    }
+
+    pub fn variables(&self) -> &[Stored] {
+        &self.variables
+    }
+
+    /// Where a value's bytes are. `None` is the workspace.
+    pub fn home(&self, value: ValueId) -> Option<Region> {
+        self.values[self.values[value].storage].home
+    }
+
+    /// `scope` and the scopes around it, innermost first.
+    pub fn enclosing(&self, scope: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(scope), |&scope| self.scopes[scope].parent)
+    }
+
+    fn input_signatures(&self, node: &Node) -> SmallVec<[Signature; 3]> {
+        node.inputs.iter().map(|&value| self.values[value].signature).collect()
+    }
+}

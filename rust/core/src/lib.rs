@@ -1,0 +1,22 @@
+//! The vocabulary that every other crate shares: tensors, operators, graphs and devices.
+
+pub mod device;
+mod dtype;
+mod error;
+mod format;
+pub mod graph;
+mod memory;
+pub mod op;
+mod process;
+pub mod program;
+mod shape;
+pub mod sync;
+
+pub use dtype::DType;
+pub use error::{Error, ErrorKind, Result};
+pub use format::Format;
+pub use graph::Graph;
+pub use memory::{HostBuffer, Memory};
+pub use op::Op;
+pub use process::{PerProcess, ProcessId};
+pub use shape::{Dim, Dims, MAX_RANK, Shape, Signature, TensorDesc, shape_from};

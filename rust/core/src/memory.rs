@@ -1,0 +1,110 @@
+use std::any::Any;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+/// The alignment of AscendCL's allocations, and of a cache line.
+const ALIGNMENT: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed, 64-byte-aligned host memory. Allocation failure is an error, not an abort.
+pub struct HostBuffer {
+    storage: Box<[u8]>,
+    start: usize,
+    len: usize,
+}
+
+impl HostBuffer {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        // Aligning by hand lets the allocator hand out fresh pages without writing to them.
+        let storage: Box<[u8]> = bytemuck::try_zeroed_slice_box(len.saturating_add(ALIGNMENT))
+            .map_err(|()| Error::new(format_args!("out of memory: cannot allocate {len} bytes")))?;
+        let start = storage.as_ptr().align_offset(ALIGNMENT);
+        let mut buffer = Self { storage, start, len };
+        buffer.prefer_huge_pages();
+        Ok(buffer)
+    }
+
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut buffer = Self::zeroed(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// Fewer page faults when filling a large tensor, and fewer TLB misses when streaming it.
+    fn prefer_huge_pages(&mut self) {
+        let skipped = self.as_ptr().align_offset(HUGE_PAGE);
+        if let Some(pages) = self.get_mut(skipped..).filter(|pages| pages.len() >= HUGE_PAGE) {
+            let len = pages.len() / HUGE_PAGE * HUGE_PAGE;
+            #[cfg(target_os = "linux")]
+            // SAFETY: the range is page-aligned and ours, and the advice leaves its contents alone.
+            unsafe {
+                libc::madvise(pages.as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE);
+            }
+        }
+    }
+}
+
+impl Deref for HostBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.storage[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for HostBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.storage[self.start..][..self.len]
+    }
+}
+
+/// A range of a device's address space, and whatever keeps it allocated.
+pub struct Memory {
+    address: usize,
+    len: usize,
+    writable: bool,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Memory {
+    /// # Safety
+    ///
+    /// For as long as `owner` lives, `len` bytes at `address` must be readable by the device that
+    /// this memory is given to, and writable too if `writable`.
+    pub unsafe fn new(
+        address: usize,
+        len: usize,
+        writable: bool,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { address, len, writable, _owner: owner }
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+}
+
+impl From<HostBuffer> for Memory {
+    fn from(buffer: HostBuffer) -> Self {
+        let mut owner = Box::new(buffer);
+        Self { address: owner.as_mut_ptr() as usize, len: owner.len, writable: true, _owner: owner }
+    }
+}
+
+impl From<Arc<HostBuffer>> for Memory {
+    fn from(shared: Arc<HostBuffer>) -> Self {
+        let (address, len) = (shared.as_ptr() as usize, shared.len);
+        Self { address, len, writable: false, _owner: Box::new(shared) }
+    }
+}

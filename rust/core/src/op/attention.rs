@@ -1,0 +1,168 @@
+//! Rotary embeddings, the paged KV cache and attention over it, with ATB's operands.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use smallvec::smallvec;
+
+use super::inference::{axes, floats, has_dtype, same, same_dims};
+use super::{DumpForm, Inference, Operator, Outputs};
+use crate::{DType, Dim, Error, Result, Signature, ensure};
+
+const CACHE_LAYOUT: &str = "[blocks, block size, KV heads, head size]";
+
+fn length(value: &Signature, axis: usize) -> usize {
+    value.dims[axis].known().unwrap_or_default()
+}
+
+/// Rotates each head of `query` and `key`. The optional last input is ATB's sequence lengths,
+/// which do not affect the result.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rope {
+    /// Whether adjacent elements pair up, instead of the two halves of a head.
+    pub interleaved: bool,
+}
+
+impl Operator for Rope {
+    fn type_name(&self) -> &'static str {
+        "ApplyRotaryPosEmb"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let ([query, key, cos, sin], lengths) = cx.with_optional()?;
+        floats("query", query)?;
+        for (port, value) in [("key", key), ("cos", cos), ("sin", sin)] {
+            has_dtype(port, value, query.dtype)?;
+        }
+        if let Some(lengths) = lengths {
+            has_dtype("seq_lens", lengths, DType::I32)?;
+        }
+        same_dims("the shapes of cos and sin", &cos.dims, &sin.dims)?;
+        let [tokens, head_size] = axes("cos", cos, "[tokens, head size]")?;
+        if let Dim::Known(size) = head_size {
+            ensure!(
+                size > 0 && size % 2 == 0,
+                "the head size must be even and above 0, not {size}"
+            );
+        }
+        for (port, value) in [("query", query), ("key", key)] {
+            let [rows, width] = axes(port, value, "[tokens, heads * head size]")?;
+            same("the token counts", rows, tokens)?;
+            if let (Dim::Known(width), Dim::Known(size)) = (width, head_size) {
+                ensure!(width % size == 0, "{port} is {width} wide, not whole heads of {size}");
+            }
+        }
+        Ok(smallvec![*query, *key])
+    }
+
+    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
+        let coefficient = if self.interleaved { length(&inputs[2], 1) } else { 2 };
+        DumpForm::atb("Rope", &["x1", "x2", "x3", "x4", "x5"], &["output1", "output2"])
+            .with(json!({ "rotaryCoeff": coefficient, "cosFormat": 0 }))
+    }
+}
+
+/// Stores each token's key and value in its cache slot. A negative slot is skipped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReshapeAndCache {}
+
+impl Operator for ReshapeAndCache {
+    fn type_name(&self) -> &'static str {
+        "ScatterPaKvCache"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [key, value, key_cache, value_cache, slots] = cx.exactly()?;
+        has_dtype("slots", slots, DType::I32)?;
+        has_dtype("value", value, key.dtype)?;
+        let [tokens] = axes("slots", slots, "[tokens]")?;
+        for (port, cache_port, new, cache) in
+            [("key", "key_cache", key, key_cache), ("value", "value_cache", value, value_cache)]
+        {
+            has_dtype(cache_port, cache, new.dtype)?;
+            let [rows, head @ ..] = axes::<3>(port, new, "[tokens, KV heads, head size]")?;
+            let [_, _, cached_head @ ..] = axes::<4>(cache_port, cache, CACHE_LAYOUT)?;
+            same("the token counts", rows, tokens)?;
+            same_dims("the heads of the new tokens and of the cache", &head, &cached_head)?;
+        }
+        same_dims("the caches' blocks", &key_cache.dims[..2], &value_cache.dims[..2])?;
+        Ok(smallvec![*key_cache, *value_cache])
+    }
+
+    fn dump_form(&self, _: &[Signature]) -> DumpForm {
+        DumpForm::atb(
+            "ReshapeAndCache",
+            &["key", "value", "keyCache", "valueCache", "slots"],
+            &["outKeyCache", "outValueCache"],
+        )
+    }
+
+    fn in_place(&self) -> &'static [usize] {
+        &[2, 3]
+    }
+}
+
+/// Each token attends to the first `context_lens[token]` positions of its blocks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PagedAttention {
+    /// `None` is one over the square root of the head size.
+    pub scale: Option<f64>,
+}
+
+impl PagedAttention {
+    pub const MAX_HEAD_SIZE: usize = 1024;
+
+    pub fn scale_for(&self, head_size: usize) -> f64 {
+        self.scale.unwrap_or(1.0 / (head_size.max(1) as f64).sqrt())
+    }
+}
+
+impl Operator for PagedAttention {
+    fn type_name(&self) -> &'static str {
+        "IncreFlashAttention"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [query, key_cache, value_cache, block_table, context_lens] = cx.exactly()?;
+        floats("query", query)?;
+        has_dtype("key_cache", key_cache, query.dtype)?;
+        has_dtype("value_cache", value_cache, query.dtype)?;
+        has_dtype("block_table", block_table, DType::I32)?;
+        has_dtype("context_lens", context_lens, DType::I32)?;
+        let [tokens, heads, head_size] = axes("query", query, "[tokens, heads, head size]")?;
+        let [key_axes @ .., key_size] = axes::<4>("key_cache", key_cache, CACHE_LAYOUT)?;
+        let [value_axes @ .., value_size] = axes::<4>("value_cache", value_cache, CACHE_LAYOUT)?;
+        let [table_rows, _] = axes("block_table", block_table, "[tokens, most blocks]")?;
+        let [length_count] = axes("context_lens", context_lens, "[tokens]")?;
+        same_dims("the caches' blocks and heads", &key_axes, &value_axes)?;
+        same("the head sizes of query and key_cache", head_size, key_size)?;
+        same("the token counts of query and block_table", tokens, table_rows)?;
+        same("the token counts of query and context_lens", tokens, length_count)?;
+        if let (Dim::Known(heads), Dim::Known(kv_heads)) = (heads, key_axes[2]) {
+            ensure!(
+                kv_heads > 0 && heads % kv_heads == 0,
+                "{heads} query heads cannot share {kv_heads} KV heads evenly"
+            );
+        }
+        let limit = Self::MAX_HEAD_SIZE;
+        if [key_size, value_size].iter().any(|size| size.known() > Some(limit)) {
+            return Err(Error::unsupported(format_args!("the head size is at most {limit}")));
+        }
+        Ok(smallvec![query.with_dims([tokens, heads, value_size].into_iter().collect())])
+    }
+
+    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
+        let ports = &["query", "key", "value", "blockTable", "contextLen"];
+        DumpForm::atb("PagedAttention", ports, &["paOut"]).with(json!({
+            "headNum": length(&inputs[0], 1),
+            "kvHeadNum": length(&inputs[1], 2),
+            "qkScale": self.scale_for(length(&inputs[0], 2)),
+            "maskType": 0,
+            "batchRunStatusEnable": false,
+            "quantType": 0,
+            "hasQuantOffset": false,
+            "compressType": 0,
+            "calcType": 0,
+            "mlaVHeadSize": 0,
+        }))
+    }
+}

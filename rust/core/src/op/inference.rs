@@ -1,0 +1,133 @@
+//! The checks that operators share.
+
+use serde::{Deserialize, Serialize};
+use tinyvec::ArrayVec;
+
+use crate::{DType, Dim, Dims, Error, MAX_RANK, Result, Signature, bail, ensure};
+
+/// An axis length as users write it: a number or the name of a dynamic dimension.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected an integer or the name of a dimension")]
+pub enum DimSpec {
+    Length(i64),
+    Name(String),
+}
+
+/// One axis or several. Negative ones count from the end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected an axis or a sequence of axes")]
+pub enum Axes {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+impl Axes {
+    /// The axes as distinct indices, in the order given.
+    pub fn resolve(&self, rank: usize) -> Result<ArrayVec<[usize; MAX_RANK]>> {
+        let given = match self {
+            Self::One(axis) => std::slice::from_ref(axis),
+            Self::Many(axes) => axes,
+        };
+        let axes = given.iter().map(|&axis| axis_index(axis, rank)).collect::<Result<Vec<_>>>()?;
+        let repeated = |(at, axis)| axes[..at].contains(axis);
+        ensure!(!axes.iter().enumerate().any(repeated), "axes {given:?} repeat an axis");
+        crate::shape_from(axes)
+    }
+}
+
+pub fn axis_index(axis: i64, rank: usize) -> Result<usize> {
+    let index = if axis < 0 { axis + rank as i64 } else { axis };
+    ensure!((0..rank as i64).contains(&index), "axis {axis} is out of range for {rank} axes");
+    Ok(index as usize)
+}
+
+/// What an operator sees when it infers its outputs.
+pub struct Inference<'a> {
+    pub inputs: &'a [Signature],
+    pub dim_names: &'a [String],
+    /// The length of each named dimension, at setup.
+    pub dim_lengths: Option<&'a [usize]>,
+}
+
+impl Inference<'_> {
+    pub(super) fn exactly<const N: usize>(&self) -> Result<&[Signature; N]> {
+        let given = self.inputs.len();
+        self.inputs.try_into().map_err(|_| Error::new(format!("expected {N} inputs, not {given}")))
+    }
+
+    /// `N` inputs and perhaps one more.
+    pub(super) fn with_optional<const N: usize>(
+        &self,
+    ) -> Result<(&[Signature; N], Option<&Signature>)> {
+        match self.inputs.split_first_chunk() {
+            Some((required, rest)) if rest.len() <= 1 => Ok((required, rest.first())),
+            _ => bail!("expected {N} or {} inputs, not {}", N + 1, self.inputs.len()),
+        }
+    }
+
+    pub(super) fn dim(&self, spec: &DimSpec) -> Result<Dim> {
+        match spec {
+            DimSpec::Length(length) => {
+                ensure!(*length >= 0, "an axis cannot have length {length}");
+                Ok(Dim::Known(*length as usize))
+            }
+            DimSpec::Name(name) => {
+                let Some(index) = self.dim_names.iter().position(|known| known == name) else {
+                    bail!("no input has a dimension {name:?}; they have {:?}", self.dim_names);
+                };
+                Ok(self.dim_lengths.map_or(Dim::Named(index), |lengths| Dim::Known(lengths[index])))
+            }
+        }
+    }
+}
+
+pub(super) fn floats(port: &str, value: &Signature) -> Result<()> {
+    ensure!(value.dtype.is_float(), "{port} must have a floating-point dtype, not {}", value.dtype);
+    Ok(())
+}
+
+pub(super) fn indices(port: &str, value: &Signature) -> Result<()> {
+    let dtype = value.dtype;
+    ensure!(matches!(dtype, DType::I32 | DType::I64), "{port} must be int32 or int64, not {dtype}");
+    Ok(())
+}
+
+pub(super) fn has_dtype(port: &str, value: &Signature, expected: DType) -> Result<()> {
+    ensure!(value.dtype == expected, "{port} must be {expected}, not {}", value.dtype);
+    Ok(())
+}
+
+/// The axes of a value whose layout is spelt out in `layout`.
+pub(super) fn axes<const N: usize>(
+    port: &str,
+    value: &Signature,
+    layout: &str,
+) -> Result<[Dim; N]> {
+    value.dims[..].try_into().map_err(|_| {
+        Error::new(format_args!("{port} must have {N} axes, {layout}, not {}", value.rank()))
+    })
+}
+
+pub(super) fn same(what: &str, a: Dim, b: Dim) -> Result<Dim> {
+    a.unify(b).ok_or_else(|| {
+        let [a, b] = [a, b].map(|dim| dim.known().unwrap_or_default());
+        Error::new(format_args!("{what} must be equal, but are {a} and {b}"))
+    })
+}
+
+pub(super) fn same_dims(what: &str, a: &[Dim], b: &[Dim]) -> Result<Dims> {
+    ensure!(a.len() == b.len(), "{what} must be equal, but have {} and {} axes", a.len(), b.len());
+    a.iter().zip(b).map(|(&a, &b)| same(what, a, b)).collect()
+}
+
+pub(super) fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Dims> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut dims: Dims = long.iter().copied().collect();
+    for (back, (dim, other)) in dims.iter_mut().rev().zip(short.iter().rev()).enumerate() {
+        let Some(both) = dim.broadcast(*other) else {
+            bail!("the shapes do not broadcast: along axis -{} they must be equal or 1", back + 1);
+        };
+        *dim = both;
+    }
+    Ok(dims)
+}

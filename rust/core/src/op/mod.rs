@@ -1,0 +1,141 @@
+//! Built-in operators. Each one's parameters, checks, shapes and dump names stand together.
+
+mod attention;
+mod elementwise;
+mod inference;
+mod matmul;
+mod movement;
+mod reduction;
+mod view;
+
+pub use attention::{PagedAttention, ReshapeAndCache, Rope};
+pub use elementwise::{Binary, BinaryFn, Cast, Unary, UnaryFn, Where};
+pub use inference::{Axes, DimSpec, Inference, axis_index};
+pub use matmul::MatMul;
+pub use movement::{
+    Assign, AxisSlice, BroadcastTo, Concat, Duplicate, Gather, IndexCopy, Slice, Transpose,
+};
+pub use reduction::{ArgReduce, ArgReduceFn, LayerNorm, Reduce, ReduceFn, RmsNorm, Softmax};
+pub use view::{ExpandDims, Reshape, Squeeze};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use smallvec::SmallVec;
+
+use crate::{Error, Result, Signature, ensure};
+
+pub type Outputs = SmallVec<[Signature; 2]>;
+
+pub trait Operator {
+    /// GE's name for the operation.
+    fn type_name(&self) -> &'static str;
+
+    /// Checks the inputs and gives the outputs' types, both while building and at setup.
+    fn infer(&self, cx: &Inference) -> Result<Outputs>;
+
+    /// How the operator appears in a dump, given inputs that passed [`Operator::infer`].
+    fn dump_form(&self, _inputs: &[Signature]) -> DumpForm {
+        DumpForm::own(self.type_name())
+    }
+
+    /// For each output, the input (a variable) that it overwrites. Empty for most operators.
+    fn in_place(&self) -> &'static [usize] {
+        &[]
+    }
+
+    /// Whether the output is the input's bytes under another shape, so that nothing runs.
+    fn is_view(&self) -> bool {
+        false
+    }
+}
+
+/// An operator's name, port names and `op_param.json`: ATB's, where ATB has the same maths.
+#[derive(Clone, Debug)]
+pub struct DumpForm {
+    /// Without the `Operation` suffix.
+    pub name: &'static str,
+    pub inputs: &'static [&'static str],
+    pub outputs: &'static [&'static str],
+    pub params: Option<Value>,
+}
+
+impl DumpForm {
+    /// An operator that ATB lacks. Like ATB's plugins, it has no port names.
+    fn own(name: &'static str) -> Self {
+        Self::atb(name, &[], &[])
+    }
+
+    fn atb(
+        name: &'static str,
+        inputs: &'static [&'static str],
+        outputs: &'static [&'static str],
+    ) -> Self {
+        Self { name, inputs, outputs, params: None }
+    }
+
+    fn with(self, params: Value) -> Self {
+        Self { params: Some(params), ..self }
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident),+ $(,)?) => {
+        /// An operator with its parameters. In JSON, `{"op": "Softmax", "axis": -1}`.
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(tag = "op")]
+        pub enum Op {
+            $($name($name),)+
+        }
+
+        impl std::ops::Deref for Op {
+            type Target = dyn Operator;
+
+            fn deref(&self) -> &Self::Target {
+                match self { $(Self::$name(op) => op,)+ }
+            }
+        }
+    };
+}
+
+operators! {
+    Unary, Binary, Cast, Where,
+    MatMul,
+    Reduce, ArgReduce, Softmax, RmsNorm, LayerNorm,
+    Rope, ReshapeAndCache, PagedAttention,
+    Duplicate, Assign, IndexCopy, Transpose, Slice, BroadcastTo, Concat, Gather,
+    Reshape, ExpandDims, Squeeze,
+}
+
+/// The keys that say which operator this is, as opposed to how it is set.
+const IDENTITY_KEYS: [&str; 2] = ["op", "function"];
+
+impl Op {
+    pub fn from_json(json: &str) -> Result<Self> {
+        let fields: Value = serde_json::from_str(json).map_err(Error::new)?;
+        serde_json::from_value(fields).map_err(Error::new)
+    }
+
+    fn fields(&self) -> Map<String, Value> {
+        match serde_json::to_value(self) {
+            Ok(Value::Object(fields)) => fields,
+            _ => unreachable!("operators serialise as objects"),
+        }
+    }
+
+    /// The parameters that [`Op::with_params`] can change.
+    pub fn params(&self) -> Map<String, Value> {
+        let mut fields = self.fields();
+        fields.retain(|key, _| !IDENTITY_KEYS.contains(&key.as_str()));
+        fields
+    }
+
+    pub fn with_params(&self, changes: Map<String, Value>) -> Result<Self> {
+        let (params, mut fields) = (self.params(), self.fields());
+        for (key, value) in changes {
+            let known: Vec<_> = params.keys().collect();
+            ensure!(params.contains_key(&key), "no parameter {key:?}; it has {known:?}");
+            fields.insert(key, value);
+        }
+        serde_json::from_value(Value::Object(fields)).map_err(Error::new)
+    }
+}

@@ -1,0 +1,244 @@
+//! Operators that combine the elements along some axes: reductions, softmax and norms.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use smallvec::smallvec;
+
+use super::inference::{axes, floats, has_dtype, same};
+use super::{Axes, DumpForm, Inference, Operator, Outputs, axis_index};
+use crate::{DType, Dim, Dims, Result, Shape, Signature, bail, ensure};
+
+fn reduced_dims(x: &Signature, axes: &[usize], keepdims: bool) -> Dims {
+    let kept = |(axis, &dim)| match axes.contains(&axis) {
+        true => keepdims.then_some(Dim::Known(1)),
+        false => Some(dim),
+    };
+    x.dims.iter().enumerate().filter_map(kept).collect()
+}
+
+fn not_empty(x: &Signature, axes: &[usize]) -> Result<()> {
+    match axes.iter().find(|&&axis| x.dims[axis] == Dim::Known(0)) {
+        Some(axis) => bail!("axis {axis} is empty, so it has no largest or smallest element"),
+        None => Ok(()),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReduceFn {
+    Sum,
+    Mean,
+    Prod,
+    Max,
+    Min,
+    Any,
+    All,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reduce {
+    pub function: ReduceFn,
+    /// `None` reduces every axis.
+    pub axis: Option<Axes>,
+    pub keepdims: bool,
+}
+
+impl Reduce {
+    /// The reduced axes, ascending.
+    pub fn axes(&self, rank: usize) -> Result<Shape> {
+        let mut axes = match &self.axis {
+            Some(axes) => axes.resolve(rank)?,
+            None => (0..rank).collect(),
+        };
+        axes.sort_unstable();
+        Ok(axes)
+    }
+}
+
+impl Operator for Reduce {
+    fn type_name(&self) -> &'static str {
+        match self.function {
+            ReduceFn::Sum => "ReduceSum",
+            ReduceFn::Mean => "ReduceMean",
+            ReduceFn::Prod => "ReduceProd",
+            ReduceFn::Max => "ReduceMax",
+            ReduceFn::Min => "ReduceMin",
+            ReduceFn::Any => "ReduceAny",
+            ReduceFn::All => "ReduceAll",
+        }
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x] = cx.exactly()?;
+        let axes = self.axes(x.rank())?;
+        match self.function {
+            ReduceFn::Sum | ReduceFn::Prod => {
+                ensure!(x.dtype != DType::Bool, "x must be a number, not bool");
+            }
+            ReduceFn::Mean => floats("x", x)?,
+            ReduceFn::Max | ReduceFn::Min => not_empty(x, &axes)?,
+            ReduceFn::Any | ReduceFn::All => has_dtype("x", x, DType::Bool)?,
+        }
+        Ok(smallvec![x.with_dims(reduced_dims(x, &axes, self.keepdims))])
+    }
+
+    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
+        let mut params = json!({ "axis": self.axes(inputs[0].rank()).unwrap_or_default()[..] });
+        if self.keepdims {
+            params["keepDims"] = true.into();
+        }
+        params["reduceType"] = match self.function {
+            ReduceFn::Max => 1.into(),
+            ReduceFn::Min => 2.into(),
+            ReduceFn::Sum => 3.into(),
+            _ => return DumpForm::own(self.type_name()).with(params),
+        };
+        DumpForm::atb("Reduce", &["x"], &["output"]).with(params)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ArgReduceFn {
+    Argmax,
+    Argmin,
+}
+
+/// The index of the first largest or smallest element. A NaN wins, as in NumPy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ArgReduce {
+    pub function: ArgReduceFn,
+    /// `None` indexes the flattened tensor.
+    pub axis: Option<i64>,
+    pub keepdims: bool,
+}
+
+impl ArgReduce {
+    pub fn axes(&self, rank: usize) -> Result<Shape> {
+        self.axis.map_or_else(|| Ok((0..rank).collect()), |axis| Axes::One(axis).resolve(rank))
+    }
+}
+
+impl Operator for ArgReduce {
+    fn type_name(&self) -> &'static str {
+        match self.function {
+            ArgReduceFn::Argmax => "ArgMaxV2",
+            ArgReduceFn::Argmin => "ArgMin",
+        }
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x] = cx.exactly()?;
+        let axes = self.axes(x.rank())?;
+        not_empty(x, &axes)?;
+        Ok(smallvec![Signature { dtype: DType::I64, dims: reduced_dims(x, &axes, self.keepdims) }])
+    }
+
+    fn dump_form(&self, _: &[Signature]) -> DumpForm {
+        let name = if self.function == ArgReduceFn::Argmax { "ArgMax" } else { "ArgMin" };
+        DumpForm::own(name).with(json!({ "axis": self.axis, "keepDims": self.keepdims }))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Softmax {
+    pub axis: i64,
+}
+
+impl Operator for Softmax {
+    fn type_name(&self) -> &'static str {
+        "SoftmaxV2"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x] = cx.exactly()?;
+        floats("x", x)?;
+        axis_index(self.axis, x.rank())?;
+        Ok(smallvec![*x])
+    }
+
+    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
+        // -1 is the only negative axis that ATB accepts.
+        let axis = if self.axis < -1 { self.axis + inputs[0].rank() as i64 } else { self.axis };
+        DumpForm::atb("Softmax", &["x"], &["output"]).with(json!({ "axes": [axis] }))
+    }
+}
+
+/// Checks a norm over the last axis of `x`, with one weight per position of that axis.
+fn infer_norm(x: &Signature, weights: &[(&str, &Signature)], eps: f64) -> Result<Outputs> {
+    floats("x", x)?;
+    ensure!(eps >= 0.0, "eps must not be negative, but is {eps}");
+    let Some(&width) = x.dims.last() else { bail!("x must have at least 1 axis") };
+    for &(port, weight) in weights {
+        has_dtype(port, weight, x.dtype)?;
+        let [length] = axes(port, weight, "[width]")?;
+        same("the lengths of a row and of its weights", width, length)?;
+    }
+    Ok(smallvec![*x])
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RmsNorm {
+    pub eps: f64,
+}
+
+impl Operator for RmsNorm {
+    fn type_name(&self) -> &'static str {
+        "RmsNorm"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x, weight] = cx.exactly()?;
+        infer_norm(x, &[("weight", weight)], self.eps)
+    }
+
+    fn dump_form(&self, _: &[Signature]) -> DumpForm {
+        let unused = json!({ "quantType": 0, "epsilon": 1e-5, "hasBias": false });
+        DumpForm::atb("RmsNorm", &["x1", "x2"], &["output"]).with(json!({
+            "layerType": 1,
+            "normParam": {
+                "quantType": 0,
+                "epsilon": self.eps,
+                "layerNormEps": 1e-5,
+                "rstd": false,
+                "precisionMode": 0,
+                "modelType": 0,
+                "dynamicQuantType": 0,
+            },
+            "preNormParam": unused,
+            "postNormParam": unused,
+        }))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LayerNorm {
+    pub eps: f64,
+}
+
+impl Operator for LayerNorm {
+    fn type_name(&self) -> &'static str {
+        "LayerNorm"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x, weight, bias] = cx.exactly()?;
+        infer_norm(x, &[("weight", weight), ("bias", bias)], self.eps)
+    }
+
+    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
+        let last = inputs[0].rank() - 1;
+        let unused = json!({ "quantType": 0, "epsilon": 1e-5, "opMode": 0, "zoomScaleValue": 1.0 });
+        DumpForm::atb("LayerNorm", &["x1", "x2", "x3"], &["y"]).with(json!({
+            "layerType": 1,
+            "normParam": {
+                "quantType": 0,
+                "epsilon": self.eps,
+                "beginNormAxis": last,
+                "beginParamsAxis": last,
+            },
+            "preNormParam": unused,
+            "postNormParam": unused,
+        }))
+    }
+}

@@ -1,0 +1,88 @@
+//! The part of a plan that a device executes: tasks, waits and argument tables.
+
+use std::fmt;
+use std::ops::Range;
+
+/// A piece of memory whose base address is bound for each run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    Workspace,
+    Input(usize),
+    Output(usize),
+    Weight(usize),
+    Variable(usize),
+}
+
+impl fmt::Display for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Workspace => f.write_str("workspace"),
+            Self::Input(index) => write!(f, "input {index}"),
+            Self::Output(index) => write!(f, "output {index}"),
+            Self::Weight(index) => write!(f, "weight {index}"),
+            Self::Variable(index) => write!(f, "variable {index}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Input,
+    Output,
+    Scratch,
+    /// Not passed to the kernel, but kept readable so that observers can see the whole node.
+    Observed,
+}
+
+impl Role {
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Output | Self::Scratch)
+    }
+}
+
+/// One slot of a task's argument table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arg {
+    pub role: Role,
+    /// An index into [`Program::regions`].
+    pub region: usize,
+    pub offset: usize,
+    pub len: usize,
+    /// The buffer that these bytes hold; `None` for scratch.
+    pub buffer: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Task {
+    /// The graph node that this task is part of. A node's tasks are consecutive.
+    pub node: usize,
+    pub stream: usize,
+    /// Slots of [`Program::args`]: inputs, outputs, scratch if any, then observed tensors.
+    pub args: Range<usize>,
+    /// Earlier tasks, on other streams, that must finish before this one starts.
+    pub waits: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Program {
+    /// In program order, which is one valid way to run them.
+    pub tasks: Vec<Task>,
+    pub args: Vec<Arg>,
+    /// Each region and its size in bytes. The first is the workspace.
+    pub regions: Vec<(Region, usize)>,
+    pub stream_count: usize,
+}
+
+impl Program {
+    pub fn args_of(&self, task: usize) -> &[Arg] {
+        &self.args[self.tasks[task].args.clone()]
+    }
+
+    pub fn starts_node(&self, task: usize) -> bool {
+        task == 0 || self.tasks[task - 1].node != self.tasks[task].node
+    }
+
+    pub fn ends_node(&self, task: usize) -> bool {
+        self.tasks.get(task + 1).is_none_or(|next| next.node != self.tasks[task].node)
+    }
+}

@@ -1,0 +1,169 @@
+use std::fmt;
+
+use tinyvec::ArrayVec;
+
+use crate::{DType, Error, Format, Result};
+
+/// The most axes that ATB and aclnn accept.
+pub const MAX_RANK: usize = 8;
+
+pub type Shape = ArrayVec<[usize; MAX_RANK]>;
+pub type Dims = ArrayVec<[Dim; MAX_RANK]>;
+
+/// Collects axes, refusing more than [`MAX_RANK`].
+pub fn shape_from<T: Default>(
+    axes: impl IntoIterator<Item = T>,
+) -> Result<ArrayVec<[T; MAX_RANK]>> {
+    let mut shape = ArrayVec::new();
+    for axis in axes {
+        if shape.try_push(axis).is_some() {
+            return Err(Error::unsupported(format_args!("a tensor has at most {MAX_RANK} axes")));
+        }
+    }
+    Ok(shape)
+}
+
+/// The length of an axis, as far as it is known. At setup every one is `Known`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dim {
+    Known(usize),
+    /// An index into the graph's dimension names.
+    Named(usize),
+    #[default]
+    Unknown,
+}
+
+impl Dim {
+    pub fn known(self) -> Option<usize> {
+        match self {
+            Self::Known(length) => Some(length),
+            _ => None,
+        }
+    }
+
+    /// The best description of two lengths that must be equal, or `None` if they cannot be.
+    pub fn unify(self, other: Self) -> Option<Self> {
+        match (self, other) {
+            (Self::Known(a), Self::Known(b)) => (a == b).then_some(self),
+            (_, Self::Known(_)) | (Self::Unknown, _) => Some(other),
+            _ => Some(self),
+        }
+    }
+
+    /// NumPy's broadcasting rule for one axis.
+    pub fn broadcast(self, other: Self) -> Option<Self> {
+        match (self, other) {
+            (Self::Known(1), dim) | (dim, Self::Known(1)) => Some(dim),
+            (Self::Known(_), _) | (_, Self::Known(_)) => self.unify(other),
+            // Either of two different names may turn out to be 1.
+            _ => Some(if self == other { self } else { Self::Unknown }),
+        }
+    }
+}
+
+/// The type of a graph value: what is known about a tensor before setup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature {
+    pub dtype: DType,
+    pub dims: Dims,
+}
+
+impl Signature {
+    pub fn rank(&self) -> usize {
+        self.dims.len()
+    }
+
+    pub fn with_dims(&self, dims: Dims) -> Self {
+        Self { dims, ..*self }
+    }
+
+    pub fn with_dtype(&self, dtype: DType) -> Self {
+        Self { dtype, ..*self }
+    }
+
+    /// Formats as `float32[n, 64]`.
+    pub fn show(&self, dim_names: &[String]) -> String {
+        let show_dim = |dim: &Dim| match *dim {
+            Dim::Known(length) => length.to_string(),
+            Dim::Named(index) => dim_names[index].clone(),
+            Dim::Unknown => "?".to_owned(),
+        };
+        format!("{}[{}]", self.dtype, self.dims.iter().map(show_dim).collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl From<&TensorDesc> for Signature {
+    fn from(desc: &TensorDesc) -> Self {
+        Self { dtype: desc.dtype, dims: desc.shape.iter().copied().map(Dim::Known).collect() }
+    }
+}
+
+/// A concrete tensor's type and layout. Its byte size is known to fit in an `isize`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TensorDesc {
+    dtype: DType,
+    format: Format,
+    shape: Shape,
+    logical_shape: Option<Shape>,
+}
+
+impl TensorDesc {
+    /// A row-major (ND) tensor.
+    pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let shape = shape_from(shape.iter().copied())?;
+        // Empty axes count as 1, so that no partial product can overflow either.
+        let span = shape.iter().try_fold(dtype.size(), |bytes, &n| bytes.checked_mul(n.max(1)));
+        crate::ensure!(
+            span.is_some_and(|bytes| isize::try_from(bytes).is_ok()),
+            "the size of a {dtype}{shape:?} tensor overflows 64 bits"
+        );
+        Ok(Self { dtype, format: Format::ND, shape, logical_shape: Some(shape) })
+    }
+
+    /// The same bytes, declared to be in `format`.
+    pub fn in_format(self, format: Format, logical_shape: Option<Shape>) -> Self {
+        let logical_shape = if format.is_plain() { Some(self.shape) } else { logical_shape };
+        Self { format, logical_shape, ..self }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The stored shape.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The shape before blocking and padding. BinFiles do not record it for blocked formats.
+    pub fn logical_shape(&self) -> Option<&[usize]> {
+        self.logical_shape.as_deref()
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.size()
+    }
+
+    /// GE's spelling: `DT_FLOAT ND[8, 64]`.
+    pub fn ge_info(&self) -> String {
+        format!("{} {}{:?}", self.dtype.ge_name(), self.format, self.shape())
+    }
+}
+
+impl fmt::Display for TensorDesc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape())?;
+        if self.format != Format::ND {
+            write!(f, " in {}", self.format)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use ar_core::device::{Executable, Kernel, Launch, Pace, Run};
+use ar_core::program::Program;
+use ar_core::{Error, Result};
+use ar_kernels::parallel::GRAIN;
+
+use crate::kernel::CpuKernel;
+use crate::run::CpuRun;
+use crate::threads;
+
+/// Consecutive tasks of one stream, with no wait or event between them.
+pub(crate) struct Segment {
+    /// Positions in [`Lane::tasks`].
+    pub tasks: Range<usize>,
+    /// Whether a task has work for several cores, so that the segment runs in the pool.
+    pub heavy: bool,
+    /// Whether another stream waits for the last task.
+    pub awaited: bool,
+}
+
+/// One stream's share of a program.
+pub(crate) struct Lane {
+    pub stream: usize,
+    pub tasks: Vec<usize>,
+    pub segments: Vec<Segment>,
+}
+
+pub(crate) struct CpuExecutable {
+    pub program: Arc<Program>,
+    pub kernels: Vec<CpuKernel>,
+    /// Only the streams that have tasks.
+    pub lanes: Vec<Lane>,
+}
+
+impl CpuExecutable {
+    pub fn new(program: Arc<Program>, kernels: Vec<Kernel>) -> Result<Self> {
+        let own = |kernel: Kernel| match kernel.downcast::<CpuKernel>() {
+            Ok(kernel) => Ok(*kernel),
+            Err(_) => Err(Error::new("the cpu device was given another device's kernel")),
+        };
+        let kernels = kernels.into_iter().map(own).collect::<Result<Vec<_>>>()?;
+        let mut awaited = vec![false; program.tasks.len()];
+        for &task in program.tasks.iter().flat_map(|task| &task.waits) {
+            awaited[task] = true;
+        }
+        let empty_lane = |stream| Lane { stream, tasks: Vec::new(), segments: Vec::new() };
+        let mut lanes: Vec<_> = (0..program.stream_count).map(empty_lane).collect();
+        for (index, task) in program.tasks.iter().enumerate() {
+            let Lane { tasks, segments, .. } = &mut lanes[task.stream];
+            let (heavy, awaited) = (kernels[index].cost > 2 * GRAIN, awaited[index]);
+            tasks.push(index);
+            match segments.last_mut() {
+                Some(open) if !open.awaited && task.waits.is_empty() => {
+                    (open.tasks.end, open.awaited) = (tasks.len(), awaited);
+                    open.heavy |= heavy;
+                }
+                _ => segments.push(Segment { tasks: tasks.len() - 1..tasks.len(), heavy, awaited }),
+            }
+        }
+        lanes.retain(|lane| !lane.tasks.is_empty());
+        Ok(Self { program, kernels, lanes })
+    }
+}
+
+impl Executable for CpuExecutable {
+    unsafe fn submit(self: Arc<Self>, launch: Launch) -> Result<Arc<dyn Run>> {
+        // Waking a thread costs far more than a small plan, so a waiting caller does the work.
+        let inline = match launch.pace {
+            Pace::Background => false,
+            Pace::Blocking => self.lanes.len() == 1,
+            Pace::NodeByNode => true,
+        };
+        let queued_lanes = if inline { &[] } else { &self.lanes[..] };
+        let queues = queued_lanes.iter().map(|lane| threads::stream(lane.stream));
+        let queues = queues.collect::<Result<Vec<_>>>()?;
+        // SAFETY: the caller of `submit` makes the same promises.
+        let run = Arc::new(unsafe { CpuRun::new(self, launch, inline) });
+        for (lane, queue) in queues.into_iter().enumerate() {
+            let run = run.clone();
+            queue.send(Box::new(move || run.run_lane(lane))).expect("stream threads never end");
+        }
+        Ok(run)
+    }
+}

@@ -1,0 +1,82 @@
+use std::slice;
+
+use ar_core::Result;
+use ar_core::program::Arg;
+use bytemuck::Pod;
+
+type Body = dyn Fn(&mut Args) -> Result<()> + Send + Sync;
+
+pub(crate) struct CpuKernel {
+    pub body: Box<Body>,
+    /// About how many element operations it takes.
+    pub cost: usize,
+}
+
+impl CpuKernel {
+    pub fn new(
+        cost: usize,
+        body: impl Fn(&mut Args) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { body: Box::new(body), cost }
+    }
+
+    pub fn infallible(cost: usize, body: impl Fn(&mut Args) + Send + Sync + 'static) -> Self {
+        Self::new(cost, move |args| {
+            body(args);
+            Ok(())
+        })
+    }
+}
+
+/// Hands out a task's arguments in table order, each one once.
+pub(crate) struct Args<'a> {
+    slots: slice::Iter<'a, Arg>,
+    bases: &'a [usize],
+}
+
+impl<'a> Args<'a> {
+    /// # Safety
+    ///
+    /// For `'a`, every slot is valid memory under `bases`. Nothing writes to the slots that the
+    /// task reads, and nothing else, no other slot either, touches those that it writes.
+    pub unsafe fn new(slots: &'a [Arg], bases: &'a [usize]) -> Self {
+        Self { slots: slots.iter(), bases }
+    }
+
+    #[inline]
+    fn next<T>(&mut self, writes: bool) -> (*mut T, usize) {
+        let arg = self.slots.next().expect("a kernel takes no more arguments than it declared");
+        let start = match arg.len {
+            0 => std::ptr::dangling_mut(),
+            _ => (self.bases[arg.region] + arg.offset) as *mut T,
+        };
+        assert!(arg.role.writes() == writes && start.is_aligned());
+        (start, arg.len / size_of::<T>())
+    }
+
+    #[inline]
+    pub fn input<T: Pod>(&mut self) -> &'a [T] {
+        let (start, len) = self.next(false);
+        // SAFETY: the slot is valid and unchanging (see `new`), aligned, and any bits are a `T`.
+        unsafe { slice::from_raw_parts(start, len) }
+    }
+
+    /// The next output, or after the last one the scratch memory.
+    #[inline]
+    pub fn output<T: Pod>(&mut self) -> &'a mut [T] {
+        let (start, len) = self.next(true);
+        // SAFETY: as for `input`; the slot is this task's alone, and is never handed out again.
+        unsafe { slice::from_raw_parts_mut(start, len) }
+    }
+
+    /// The next `count` inputs as bytes, and the output that follows them.
+    pub fn inputs_then_output(
+        &mut self,
+        count: usize,
+    ) -> (impl Iterator<Item = &'a [u8]> + use<'a>, &'a mut [u8]) {
+        let (inputs, rest) = self.slots.as_slice().split_at(count);
+        let mut inputs = Self { slots: inputs.iter(), bases: self.bases };
+        self.slots = rest.iter();
+        ((0..count).map(move |_| inputs.input()), self.output())
+    }
+}

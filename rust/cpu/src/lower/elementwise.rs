@@ -1,0 +1,161 @@
+use ar_core::op::{BinaryFn, UnaryFn};
+use ar_core::{DType, TensorDesc, ensure};
+use ar_kernels::elementwise::{self as kernels, MapFn, ZipFn, map, round_to_odd, zip};
+use ar_kernels::{Element, Number, Real, Walk};
+use half::f16;
+use num_traits::AsPrimitive;
+
+use crate::kernel::CpuKernel;
+
+fn mapping<T: Element, U: Element>(x: &TensorDesc, function: MapFn<T::Wide, U::Wide>) -> CpuKernel {
+    CpuKernel::infallible(x.elements(), move |args| {
+        kernels::unary::<T, U>(args.input(), args.output(), function);
+    })
+}
+
+fn number_function<W: Number>(function: UnaryFn) -> Option<MapFn<W, W>> {
+    Some(match function {
+        UnaryFn::Negative => |xs, out| map(xs, out, W::negative),
+        UnaryFn::Absolute => |xs, out| map(xs, out, W::absolute),
+        UnaryFn::Sign => |xs, out| map(xs, out, W::sign),
+        UnaryFn::Relu => |xs, out| map(xs, out, |x| x.larger(W::ZERO)),
+        _ => return None,
+    })
+}
+
+fn real_function<W: Real>(function: UnaryFn) -> MapFn<W, W> {
+    fn in_place<W: Copy>(xs: &[W], out: &mut [W], update: fn(&mut [W])) {
+        out.copy_from_slice(xs);
+        update(out);
+    }
+    match function {
+        UnaryFn::Floor => |xs, out| map(xs, out, W::floor),
+        UnaryFn::Ceil => |xs, out| map(xs, out, W::ceil),
+        UnaryFn::Rint => |xs, out| map(xs, out, W::rint),
+        UnaryFn::Sqrt => |xs, out| map(xs, out, W::sqrt),
+        UnaryFn::Rsqrt => |xs, out| map(xs, out, |x| x.sqrt().recip()),
+        UnaryFn::Sin => |xs, out| map(xs, out, W::sin),
+        UnaryFn::Cos => |xs, out| map(xs, out, W::cos),
+        UnaryFn::Erf => |xs, out| map(xs, out, W::erf),
+        UnaryFn::Exp => |xs, out| in_place(xs, out, W::exp_all),
+        UnaryFn::Log => |xs, out| in_place(xs, out, W::log_all),
+        UnaryFn::Tanh => |xs, out| in_place(xs, out, W::tanh_all),
+        UnaryFn::Sigmoid => |xs, out| in_place(xs, out, W::sigmoid_all),
+        UnaryFn::Silu => |xs, out| in_place(xs, out, W::silu_all),
+        UnaryFn::Gelu => |xs, out| in_place(xs, out, W::gelu_all),
+        UnaryFn::GeluTanh => |xs, out| in_place(xs, out, W::gelu_tanh_all),
+        other => unreachable!("{other:?} is not for floats alone"),
+    }
+}
+
+pub(super) fn unary(function: UnaryFn, x: &TensorDesc) -> CpuKernel {
+    if function == UnaryFn::LogicalNot {
+        return mapping::<u8, u8>(x, |xs, out| map(xs, out, |x| u8::from(x == 0)));
+    }
+    with_type!(x.dtype(), T in all, number_function(function).map(|f| mapping::<T, T>(x, f)))
+        .unwrap_or_else(
+            || with_type!(x.dtype(), T in floats, mapping::<T, T>(x, real_function(function))),
+        )
+}
+
+fn zipping<T: Element, U: Element>(
+    walk: Walk<2>,
+    cost: usize,
+    function: ZipFn<T::Wide, U::Wide>,
+) -> CpuKernel {
+    CpuKernel::infallible(cost, move |args| {
+        kernels::binary::<T, U>(&walk, args.input(), args.input(), args.output(), function);
+    })
+}
+
+fn arithmetic<W: Number>(function: BinaryFn) -> ZipFn<W, W> {
+    match function {
+        BinaryFn::Add => |xs, ys, out| zip(xs, ys, out, W::plus),
+        BinaryFn::Subtract => |xs, ys, out| zip(xs, ys, out, W::minus),
+        BinaryFn::Multiply => |xs, ys, out| zip(xs, ys, out, W::times),
+        BinaryFn::FloorDivide => |xs, ys, out| zip(xs, ys, out, |x, y| x.floor_div_rem(y).0),
+        BinaryFn::Remainder => |xs, ys, out| zip(xs, ys, out, |x, y| x.floor_div_rem(y).1),
+        BinaryFn::Power => |xs, ys, out| zip(xs, ys, out, W::power),
+        BinaryFn::Maximum => |xs, ys, out| zip(xs, ys, out, W::larger),
+        BinaryFn::Minimum => |xs, ys, out| zip(xs, ys, out, W::smaller),
+        other => unreachable!("{other:?} is not arithmetic on every number"),
+    }
+}
+
+fn predicate<W: Number>(function: BinaryFn) -> ZipFn<W, u8> {
+    match function {
+        BinaryFn::Equal => |xs, ys, out| zip(xs, ys, out, |x, y| u8::from(x == y)),
+        BinaryFn::NotEqual => |xs, ys, out| zip(xs, ys, out, |x, y| u8::from(x != y)),
+        BinaryFn::Less => |xs, ys, out| zip(xs, ys, out, |x, y| u8::from(x < y)),
+        BinaryFn::LessEqual => |xs, ys, out| zip(xs, ys, out, |x, y| u8::from(x <= y)),
+        BinaryFn::Greater => |xs, ys, out| predicate(BinaryFn::Less)(ys, xs, out),
+        BinaryFn::GreaterEqual => |xs, ys, out| predicate(BinaryFn::LessEqual)(ys, xs, out),
+        other => unreachable!("{other:?} is not a comparison"),
+    }
+}
+
+/// NumPy has no answer for an integer to a negative power.
+fn integer_power<T: Element<Wide = T> + Number>(walk: Walk<2>, cost: usize) -> CpuKernel {
+    CpuKernel::new(cost, move |args| {
+        let (bases, exponents) = (args.input::<T>(), args.input::<T>());
+        let negative = exponents.iter().any(|&exponent| exponent < T::ZERO);
+        ensure!(!negative, "integers cannot be raised to a negative power; cast them to a float");
+        kernels::binary::<T, T>(
+            &walk,
+            bases,
+            exponents,
+            args.output(),
+            arithmetic(BinaryFn::Power),
+        );
+        Ok(())
+    })
+}
+
+pub(super) fn binary(function: BinaryFn, inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel {
+    let walk = Walk::broadcast(out.shape(), [inputs[0].shape(), inputs[1].shape()]);
+    let (dtype, cost) = (inputs[0].dtype(), out.elements());
+    match (function, dtype) {
+        (BinaryFn::LogicalAnd, _) => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
+            zip(xs, ys, out, |x, y| u8::from((x != 0) & (y != 0)));
+        }),
+        (BinaryFn::LogicalOr, _) => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
+            zip(xs, ys, out, |x, y| u8::from(x | y != 0));
+        }),
+        (BinaryFn::Divide, _) => with_type!(dtype, T in floats, {
+            zipping::<T, T>(walk, cost, |xs, ys, out| zip(xs, ys, out, |x, y| x / y))
+        }),
+        (BinaryFn::Power, DType::I8 | DType::I16 | DType::I32 | DType::I64) => {
+            with_type!(dtype, T in [I8 i8, I16 i16, I32 i32, I64 i64], integer_power::<T>(walk, cost))
+        }
+        _ if function.compares() => {
+            with_type!(dtype, T in all, zipping::<T, u8>(walk, cost, predicate(function)))
+        }
+        _ => with_type!(dtype, T in all, zipping::<T, T>(walk, cost, arithmetic(function))),
+    }
+}
+
+fn convert<W: AsPrimitive<V>, V: Copy + 'static>(xs: &[W], out: &mut [V]) {
+    map(xs, out, W::as_);
+}
+
+fn truth<W: Number, V: Number>(xs: &[W], out: &mut [V]) {
+    map(xs, out, |x| if x == W::ZERO { V::ZERO } else { V::ONE });
+}
+
+pub(super) fn cast(x: &TensorDesc, out: &TensorDesc) -> CpuKernel {
+    match (x.dtype(), out.dtype()) {
+        (DType::F64, DType::F16) => mapping::<f64, f16>(x, |xs, out| map(xs, out, round_to_odd)),
+        (from, DType::Bool) => with_type!(from, T in all, mapping::<T, u8>(x, truth)),
+        (DType::Bool, to) => with_type!(to, U in all, mapping::<u8, U>(x, truth)),
+        (from, to) => {
+            with_type!(from, T in all, with_type!(to, U in all, mapping::<T, U>(x, convert)))
+        }
+    }
+}
+
+pub(super) fn select(inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel {
+    let walk = Walk::broadcast(out.shape(), [0, 1, 2].map(|port| inputs[port].shape()));
+    with_type!(out.dtype(), T by size, CpuKernel::infallible(out.elements(), move |args| {
+        kernels::select::<T>(&walk, args.input(), args.input(), args.input(), args.output());
+    }))
+}

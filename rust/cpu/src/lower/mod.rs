@@ -1,0 +1,94 @@
+//! From a node to its kernels. Shapes are resolved here, so a launch only binds addresses.
+
+/// Evaluates `$body` with `$T` as the type behind `$dtype`, which is one of those listed.
+macro_rules! with_type {
+    ($dtype:expr, $T:ident in floats, $body:expr) => {
+        with_type!($dtype, $T in [F32 f32, F16 half::f16, BF16 half::bf16, F64 f64], $body)
+    };
+    // Bool is stored as a byte.
+    ($dtype:expr, $T:ident in all, $body:expr) => {
+        with_type!(
+            if $dtype == ar_core::DType::Bool { ar_core::DType::U8 } else { $dtype },
+            $T in [
+                F32 f32, F16 half::f16, BF16 half::bf16, F64 f64,
+                I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64
+            ],
+            $body
+        )
+    };
+    ($dtype:expr, $T:ident in indices, $body:expr) => {
+        with_type!($dtype, $T in [I32 i32, I64 i64], $body)
+    };
+    // For kernels that only move elements.
+    ($dtype:expr, $T:ident by size, $body:expr) => {
+        match $dtype.size() {
+            1 => { type $T = u8; $body }
+            2 => { type $T = u16; $body }
+            4 => { type $T = u32; $body }
+            _ => { type $T = u64; $body }
+        }
+    };
+    ($dtype:expr, $T:ident in [$($variant:ident $type:ty),+], $body:expr) => {
+        match $dtype {
+            $(ar_core::DType::$variant => { type $T = $type; $body })+
+            other => unreachable!("the operator's checks refuse {other}"),
+        }
+    };
+}
+
+mod attention;
+mod elementwise;
+mod matmul;
+mod movement;
+mod reduction;
+
+use ar_core::device::{Lowering, Operand, TaskSpec};
+use ar_core::{Op, Result, TensorDesc};
+
+use crate::kernel::CpuKernel;
+
+pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {
+    let (x, out) = (&inputs[0], &outputs[0]);
+    let mut scratch = 0;
+    let kernel = match op {
+        _ if outputs.iter().all(|output| output.bytes() == 0) => CpuKernel::infallible(0, |_| {}),
+        Op::Unary(unary) => elementwise::unary(unary.function, x),
+        Op::Binary(binary) => elementwise::binary(binary.function, inputs, out),
+        Op::Cast(_) => elementwise::cast(x, out),
+        Op::Where(_) => elementwise::select(inputs, out),
+        Op::MatMul(params) => {
+            let kernel;
+            (kernel, scratch) = matmul::matmul(params, inputs, out);
+            kernel
+        }
+        Op::Reduce(params) => return reduction::reduce(params, x),
+        Op::ArgReduce(params) => return reduction::position(params, x),
+        Op::Softmax(params) => return reduction::softmax(params, x),
+        Op::RmsNorm(norm) => reduction::normalize(x, norm.eps, false),
+        Op::LayerNorm(norm) => reduction::normalize(x, norm.eps, true),
+        Op::Rope(params) => attention::rope(params, inputs),
+        Op::ReshapeAndCache(_) => attention::store_in_cache(inputs),
+        Op::PagedAttention(params) => attention::paged(params, inputs),
+        Op::Duplicate(_) | Op::Assign(_) => movement::copy(out),
+        Op::IndexCopy(params) => movement::index_copy(params, inputs)?,
+        Op::Transpose(params) => movement::transpose(x, &params.permutation(x.shape().len())?),
+        Op::Slice(params) => movement::slice(params, x, out)?,
+        Op::BroadcastTo(_) => movement::broadcast(x, out),
+        Op::Concat(params) => movement::concat(params, inputs, out)?,
+        Op::Gather(params) => movement::gather(params, inputs, out)?,
+        Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
+    };
+    let read = (0..inputs.len()).filter(|port| !op.in_place().contains(port));
+    let task = TaskSpec {
+        inputs: read.map(Operand::Input).collect(),
+        outputs: (0..outputs.len()).map(Operand::Output).collect(),
+        scratch,
+        ..task(op.type_name(), Operand::Input(0), Operand::Output(0), kernel)
+    };
+    Ok(Lowering { tasks: [task].into(), temporaries: Vec::new() })
+}
+
+fn task(type_name: &'static str, input: Operand, output: Operand, kernel: CpuKernel) -> TaskSpec {
+    let (inputs, outputs) = ([input].into_iter().collect(), [output].into());
+    TaskSpec { type_name, inputs, outputs, scratch: 0, tiling: 0, kernel: Box::new(kernel) }
+}

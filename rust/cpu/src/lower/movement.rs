@@ -1,0 +1,106 @@
+use ar_core::op::{Concat, Gather, IndexCopy, Slice, axis_index};
+use ar_core::{Result, Shape, TensorDesc, bail};
+use ar_kernels::Walk;
+use ar_kernels::movement::{self as kernels, Indexed};
+use bytemuck::Pod;
+
+use crate::kernel::CpuKernel;
+
+pub(super) fn copy(out: &TensorDesc) -> CpuKernel {
+    CpuKernel::infallible(out.bytes() / 16, |args| kernels::copy(args.input(), args.output()))
+}
+
+/// The bytes under one position of each axis before `axis`.
+fn bytes_from(x: &TensorDesc, axis: usize) -> usize {
+    x.shape()[axis..].iter().product::<usize>() * x.dtype().size()
+}
+
+fn strides(x: &TensorDesc) -> Shape {
+    (1..=x.shape().len()).map(|axis| x.shape()[axis..].iter().product()).collect()
+}
+
+fn walking(walk: Walk<1>, out: &TensorDesc) -> CpuKernel {
+    with_type!(out.dtype(), T by size, CpuKernel::infallible(out.elements(), move |args| {
+        kernels::strided::<T>(&walk, args.input(), args.output());
+    }))
+}
+
+pub(super) fn transpose(x: &TensorDesc, order: &[usize]) -> CpuKernel {
+    let strides = strides(x);
+    let axes = order.iter().rev().map(|&axis| (x.shape()[axis], [strides[axis] as isize]));
+    walking(Walk::new([0], axes), x)
+}
+
+pub(super) fn slice(params: &Slice, x: &TensorDesc, out: &TensorDesc) -> Result<CpuKernel> {
+    let (mut start, mut axes) = (0, Vec::new());
+    for ((slice, &length), stride) in params.slices.iter().zip(x.shape()).zip(strides(x)) {
+        let (first, count) = slice.resolve(length)?;
+        // A step that takes one element may be too large to multiply.
+        let step = if count > 1 { slice.step() as isize } else { 1 };
+        start += first * stride;
+        axes.push((count, [step * stride as isize]));
+    }
+    Ok(walking(Walk::new([start], axes.into_iter().rev()), out))
+}
+
+pub(super) fn broadcast(x: &TensorDesc, out: &TensorDesc) -> CpuKernel {
+    walking(Walk::broadcast(out.shape(), [x.shape()]), out)
+}
+
+pub(super) fn concat(
+    params: &Concat,
+    inputs: &[TensorDesc],
+    out: &TensorDesc,
+) -> Result<CpuKernel> {
+    let axis = axis_index(params.axis, out.shape().len())?;
+    let widths: Vec<_> = inputs.iter().map(|input| bytes_from(input, axis)).collect();
+    let out_width = bytes_from(out, axis);
+    let cost = out.elements();
+    Ok(CpuKernel::infallible(cost, move |args| {
+        let (parts, out) = args.inputs_then_output(widths.len());
+        let mut column = 0;
+        for (part, &width) in parts.zip(&widths) {
+            ar_kernels::parallel::for_each_row(out, out_width, width / 4, |row, out| {
+                kernels::copy(&part[row * width..][..width], &mut out[column..][..width]);
+            });
+            column += width;
+        }
+    }))
+}
+
+fn indexed(x: &TensorDesc, axis: i64) -> Result<Indexed> {
+    let axis = axis_index(axis, x.shape().len())?;
+    Ok(Indexed { length: x.shape()[axis], row: bytes_from(x, axis + 1) })
+}
+
+fn checked<I: Pod + Into<i64>>(indices: &[I], axis: Indexed) -> Result<&[I]> {
+    match indices.iter().position(|&index| !axis.contains(index.into())) {
+        Some(at) => bail!(
+            "index {} (element {at} of indices) is out of range for an axis of {}",
+            indices[at].into(),
+            axis.length
+        ),
+        None => Ok(indices),
+    }
+}
+
+pub(super) fn gather(
+    params: &Gather,
+    inputs: &[TensorDesc],
+    out: &TensorDesc,
+) -> Result<CpuKernel> {
+    let axis = indexed(&inputs[0], params.axis)?;
+    Ok(with_type!(inputs[1].dtype(), I in indices, CpuKernel::new(out.elements(), move |args| {
+        axis.gather::<I>(args.input(), checked(args.input(), axis)?, args.output());
+        Ok(())
+    })))
+}
+
+pub(super) fn index_copy(params: &IndexCopy, inputs: &[TensorDesc]) -> Result<CpuKernel> {
+    let axis = indexed(&inputs[0], params.axis)?;
+    Ok(with_type!(inputs[1].dtype(), I in indices, CpuKernel::new(0, move |args| {
+        let indices = checked::<I>(args.input(), axis)?;
+        axis.scatter(args.input(), indices, args.output());
+        Ok(())
+    })))
+}

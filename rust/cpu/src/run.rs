@@ -1,0 +1,194 @@
+//! One execution of a program: its progress, its events and its first error.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ar_core::device::{Launch, Run, Side, Snapshot, Tap};
+use ar_core::program::Arg;
+use ar_core::sync::Monitor;
+use ar_core::{Error, HostBuffer, Result, ensure};
+
+use crate::executable::CpuExecutable;
+use crate::kernel::Args;
+use crate::threads;
+
+/// What a run holds only until it ends.
+struct Work {
+    executable: Arc<CpuExecutable>,
+    launch: Launch,
+}
+
+struct State {
+    work: Option<Arc<Work>>,
+    /// Whether the run is waiting for `drive`.
+    undriven: bool,
+    /// The events: for each stream, one more than the last awaited task that it has finished.
+    reached: Vec<usize>,
+    /// Threads that have yet to finish their part.
+    busy: usize,
+    error: Option<Error>,
+    ended: bool,
+}
+
+pub(crate) struct CpuRun {
+    state: Monitor<State>,
+}
+
+impl CpuRun {
+    /// # Safety
+    ///
+    /// As for `Executable::submit`. Unless `inline`, `run_lane` is called once for each lane.
+    pub unsafe fn new(executable: Arc<CpuExecutable>, launch: Launch, inline: bool) -> Self {
+        let state = State {
+            undriven: inline,
+            reached: vec![0; if inline { 0 } else { executable.program.stream_count }],
+            busy: if inline { 1 } else { executable.lanes.len() },
+            work: Some(Arc::new(Work { executable, launch })),
+            error: None,
+            ended: false,
+        };
+        Self { state: Monitor::new(state) }
+    }
+
+    pub fn run_lane(&self, lane: usize) {
+        self.take_part(|work| {
+            let (lane, tasks) = (&work.executable.lanes[lane], &work.executable.program.tasks);
+            for segment in &lane.segments {
+                let indices = &lane.tasks[segment.tasks.clone()];
+                let waits = &tasks[indices[0]].waits;
+                let may_go_on = |state: &State| {
+                    let finished = |&task: &usize| state.reached[tasks[task].stream] > task;
+                    state.error.is_some() || waits.iter().all(finished)
+                };
+                if self.state.wait_until(may_go_on, None).error.is_some() {
+                    break;
+                }
+                work.run_tasks(indices.iter().copied(), segment.heavy)?;
+                if segment.awaited {
+                    self.state.lock().reached[lane.stream] = indices[indices.len() - 1] + 1;
+                    self.state.notify();
+                }
+            }
+            Ok(())
+        });
+    }
+
+    /// Runs one thread's part once earlier runs allow it. The last thread to finish ends the run.
+    fn take_part(&self, part: impl FnOnce(&Work) -> Result<()>) {
+        let work = self.state.lock().work.clone().expect("a run ends after its parts");
+        let outcome = work.await_earlier_runs().and_then(|()| part(&work));
+        drop(work);
+        let mut state = self.state.lock();
+        state.error = state.error.take().or(outcome.err());
+        state.busy -= 1;
+        let last = if state.busy == 0 { state.work.take() } else { None };
+        drop(state);
+        if let Some(work) = last {
+            // Memory and observers are released first, so that a waiter finds them gone.
+            drop(work);
+            self.state.lock().ended = true;
+        }
+        self.state.notify();
+    }
+}
+
+impl Run for CpuRun {
+    fn drive(&self) {
+        if std::mem::take(&mut self.state.lock().undriven) {
+            self.take_part(|work| {
+                let CpuExecutable { program, lanes, .. } = &*work.executable;
+                let heavy = lanes.iter().flat_map(|lane| &lane.segments).any(|part| part.heavy);
+                work.run_tasks(0..program.tasks.len(), heavy)
+            });
+        }
+    }
+
+    fn poll(&self, timeout: Duration) -> Option<Result<()>> {
+        let state = self.state.wait_until(|state| state.ended, Some(timeout));
+        state.ended.then(|| state.error.clone().map_or(Ok(()), Err))
+    }
+}
+
+impl Work {
+    fn await_earlier_runs(&self) -> Result<()> {
+        // All are awaited even after a failure: later runs count on this one ending after them.
+        let mut first_failure = Ok(());
+        for earlier in &self.launch.after {
+            let outcome = earlier.run.wait();
+            if earlier.reads_results {
+                first_failure = first_failure.and(outcome);
+            }
+        }
+        first_failure.map_err(Error::of_earlier_run)
+    }
+
+    fn run_tasks(&self, tasks: impl Iterator<Item = usize> + Send, heavy: bool) -> Result<()> {
+        let run_all = || {
+            let mut current = 0;
+            let outcome = catch_unwind(AssertUnwindSafe(|| {
+                tasks.into_iter().try_for_each(|task| {
+                    current = task;
+                    self.run_task(task)
+                })
+            }));
+            outcome
+                .unwrap_or_else(|_| Err(Error::new("the kernel panicked, which is a bug of ours")))
+                .map_err(|error| self.launch.bound.blame(current, error))
+        };
+        if heavy { threads::pool()?.install(run_all) } else { run_all() }
+    }
+
+    #[inline]
+    fn run_task(&self, task: usize) -> Result<()> {
+        let CpuExecutable { program, kernels, .. } = &*self.executable;
+        let (slots, bases) = (program.args_of(task), self.launch.bound.bases());
+        let observer = self.launch.observer.as_deref();
+        let observe = |side| {
+            if let Some(observer) = observer {
+                observer.observe(program.tasks[task].node, side, &TaskTap { slots, bases });
+            }
+        };
+        if observer.is_some() && program.starts_node(task) {
+            observe(Side::Before);
+        }
+        // SAFETY: `submit`'s caller keeps the regions valid and apart. Earlier runs and this task's
+        // waits have been awaited, and the verifier has shown that this orders every overlap.
+        (kernels[task].body)(&mut unsafe { Args::new(slots, bases) })?;
+        if observer.is_some() && program.ends_node(task) {
+            observe(Side::After);
+        }
+        Ok(())
+    }
+}
+
+/// Reads a task's tensors on its own stream, just before or after its kernel.
+struct TaskTap<'a> {
+    slots: &'a [Arg],
+    bases: &'a [usize],
+}
+
+impl Tap for TaskTap<'_> {
+    fn snapshot(&self, buffer: usize, bytes: Range<usize>) -> Result<Box<dyn Snapshot>> {
+        let slot = self.slots.iter().find(|slot| slot.buffer == Some(buffer));
+        let slot = slot.ok_or_else(|| Error::new("the tensor is not one of this task's"))?;
+        ensure!(bytes.end <= slot.len, "bytes {bytes:?} lie outside a tensor of {}", slot.len);
+        let start = (self.bases[slot.region] + slot.offset + bytes.start) as *const u8;
+        let source = match bytes.len() {
+            0 => &[],
+            // SAFETY: the range is within a slot of the task whose turn it is, so nothing writes it.
+            len => unsafe { slice::from_raw_parts(start, len) },
+        };
+        Ok(Box::new(Copied(HostBuffer::copy_of(source)?)))
+    }
+}
+
+struct Copied(HostBuffer);
+
+impl Snapshot for Copied {
+    fn bytes(&mut self) -> Result<&[u8]> {
+        Ok(&self.0)
+    }
+}

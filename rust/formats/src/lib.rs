@@ -1,0 +1,7 @@
+//! The files that Ascend's tools read and write.
+
+pub mod binfile;
+pub mod files;
+pub mod layout;
+pub mod statistics;
+pub mod tree;

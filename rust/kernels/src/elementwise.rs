@@ -1,0 +1,112 @@
+//! Element-by-element functions.
+//!
+//! The loops over wide types ([`map`], [`zip`]) are inlined into each function. Blocking,
+//! broadcasting and threading take such a loop by pointer, so they are compiled once per type.
+
+use crate::element::BLOCK;
+use crate::parallel::{GRAIN, for_each_piece};
+use crate::simd::vectorized;
+use crate::{Element, Walk};
+
+pub type MapFn<T, U> = fn(&[T], &mut [U]);
+pub type ZipFn<T, U> = fn(&[T], &[T], &mut [U]);
+
+/// Below this length, choosing an instruction set takes longer than the loop.
+const SHORT: usize = 16;
+
+#[inline]
+pub fn map<T: Copy, U>(xs: &[T], out: &mut [U], function: impl Fn(T) -> U) {
+    vectorized(
+        #[inline(always)]
+        || out.iter_mut().zip(xs).for_each(|(out, &x)| *out = function(x)),
+    );
+}
+
+#[inline]
+pub fn zip<T: Copy, U>(xs: &[T], ys: &[T], out: &mut [U], function: impl Fn(T, T) -> U) {
+    vectorized(
+        #[inline(always)]
+        || out.iter_mut().zip(xs).zip(ys).for_each(|((out, &x), &y)| *out = function(x, y)),
+    );
+}
+
+/// `out = function(xs)`, computed in the wide types.
+pub fn unary<T: Element, U: Element>(xs: &[T], out: &mut [U], function: MapFn<T::Wide, U::Wide>) {
+    // Pieces stay in cache for functions that copy and then work in place.
+    let span = T::SPAN.min(U::SPAN).min(GRAIN / 8);
+    for_each_piece(out, 1, 1, |start, mut out| {
+        let mut xs = &xs[start..][..out.len()];
+        while let Some(piece) = out.split_off_mut(..span.min(out.len())).filter(|p| !p.is_empty()) {
+            let source;
+            (source, xs) = xs.split_at(piece.len());
+            T::read(source, |xs| U::write(piece, |out| function(xs, out)));
+        }
+    });
+}
+
+/// Shows `body` the `len` elements of a run, which repeat one element if `step` is 0.
+#[inline]
+fn with_run<T: Element>(xs: &[T], step: isize, len: usize, body: impl FnOnce(&[T::Wide])) {
+    match step {
+        0 if len <= SHORT => body(&[xs[0].to_wide(); SHORT][..len]),
+        0 => body(&[xs[0].to_wide(); BLOCK][..len]),
+        _ => T::read(&xs[..len], body),
+    }
+}
+
+/// `out = function(xs, ys)` with broadcasting, computed in the wide types.
+pub fn binary<T: Element, U: Element>(
+    walk: &Walk<2>,
+    xs: &[T],
+    ys: &[T],
+    out: &mut [U],
+    function: ZipFn<T::Wide, U::Wide>,
+) {
+    let [x_step, y_step] = walk.steps();
+    let span = if x_step == 0 || y_step == 0 { BLOCK } else { T::SPAN.min(U::SPAN) };
+    for_each_piece(out, 1, 1, |start, out| {
+        walk.for_each_run(start..start + out.len(), |mut run, [mut x, mut y]| {
+            while !run.is_empty() {
+                let len = run.len().min(span);
+                with_run(&xs[x..], x_step, len, |xs| {
+                    with_run(&ys[y..], y_step, len, |ys| {
+                        U::write(&mut out[run.start..][..len], |out| function(xs, ys, out));
+                    });
+                });
+                run.start += len;
+                (x, y) = (x + len * x_step as usize, y + len * y_step as usize);
+            }
+        });
+    });
+}
+
+/// `xs` where `condition` is not 0, and `ys` elsewhere, with broadcasting.
+pub fn select<T: Copy + Send + Sync>(
+    walk: &Walk<3>,
+    condition: &[u8],
+    xs: &[T],
+    ys: &[T],
+    out: &mut [T],
+) {
+    let [c_step, x_step, y_step] = walk.steps().map(|step| step as usize);
+    for_each_piece(out, 1, 1, |start, out| {
+        walk.for_each_run(start..start + out.len(), |run, [c, x, y]| {
+            for (i, out) in out[run].iter_mut().enumerate() {
+                let chosen = condition[c + i * c_step] != 0;
+                *out =
+                    std::hint::select_unpredictable(chosen, xs[x + i * x_step], ys[y + i * y_step]);
+            }
+        });
+    });
+}
+
+/// float64 to float32 by rounding to odd, so that rounding on to float16 is not a second rounding.
+#[inline(always)]
+pub fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if f64::from(nearest) == value || !nearest.is_finite() {
+        return nearest;
+    }
+    let towards_zero = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
+    f32::from_bits(towards_zero | 1)
+}

@@ -1,0 +1,25 @@
+//! Maths on slices. Nothing here knows about graphs or allocates a result.
+//!
+//! The instruction set (AVX2, AVX-512 or NEON) is chosen at run time. Work is split across cores
+//! only when called from inside a rayon pool, and always at the same places, so results do not
+//! depend on the number of threads.
+
+pub mod attention;
+mod element;
+pub mod elementwise;
+pub mod matmul;
+pub mod movement;
+pub mod norm;
+mod number;
+pub mod parallel;
+mod real;
+pub mod reduce;
+mod rows;
+mod simd;
+mod walk;
+
+pub use element::Element;
+pub use number::Number;
+pub use real::Real;
+pub use rows::Rows;
+pub use walk::Walk;

@@ -1,0 +1,113 @@
+//! `out = a @ b + bias`, for one pair of matrices whose `m` and `n` are above 0.
+
+use rten_gemm::{BiasVector, GemmExecutor, GemmInputA, GemmInputB, GemmOptions};
+use rten_tensor::Matrix;
+
+use crate::element::BLOCK;
+use crate::parallel::{GRAIN, for_each_piece, for_each_row};
+use crate::{Element, Number, Rows};
+
+/// Columns of a half-precision `b` that are widened at a time.
+const PANEL: usize = 512;
+
+/// `a` is `[m, k]`; `b` is `[k, n]`, or `[n, k]` if transposed.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+    pub transpose_b: bool,
+}
+
+impl Product {
+    pub fn cost(&self) -> usize {
+        self.m.saturating_mul(self.k.max(1)).saturating_mul(self.n)
+    }
+
+    /// Whether `b` is used often enough to be worth repacking, as the `packed` methods do.
+    ///
+    /// They use rayon whatever the size, so call them from inside a pool.
+    pub fn repays_packing(&self) -> bool {
+        self.m > 2 && self.k > 0 && self.cost() > 2 * GRAIN
+    }
+
+    /// Reads `b` as it lies, once for each row of `a`.
+    pub fn streamed<T: Rows>(&self, a: &[T::Wide], b: &[T], bias: Option<&[T]>, out: &mut [T]) {
+        let Self { k, n, transpose_b, .. } = *self;
+        let unit = if transpose_b { 64 } else { 256 };
+        for_each_row(out, n, k * n, |row, out| {
+            let x = &a[row * k..][..k];
+            for_each_piece(out, unit, k * unit, |start, out| {
+                for (column, out) in (start..).step_by(BLOCK).zip(out.chunks_mut(BLOCK)) {
+                    T::write(out, |out| {
+                        if transpose_b {
+                            T::dots(x, &b[column * k..], k, out);
+                        } else {
+                            out.fill(Number::ZERO);
+                            T::accumulate(x, b.get(column..).unwrap_or_default(), n, out);
+                        }
+                        for (out, bias) in
+                            out.iter_mut().zip(bias.map_or(&[][..], |b| &b[column..]))
+                        {
+                            *out = out.plus(bias.to_wide());
+                        }
+                    });
+                }
+            });
+        });
+    }
+
+    pub fn packed(&self, a: &[f32], b: &[f32], bias: Option<&[f32]>, out: &mut [f32]) {
+        thread_local!(static GEMM: GemmExecutor = GemmExecutor::new());
+        let Self { m, k, n, transpose_b } = *self;
+        let a = Matrix::from_data([m, k], a);
+        let b = match transpose_b {
+            true => Matrix::from_data([n, k], b).transposed(),
+            false => Matrix::from_data([k, n], b),
+        };
+        let options = GemmOptions { bias: bias.map(BiasVector::Row), ..GemmOptions::default() };
+        GEMM.with(|gemm| gemm.gemm(out, GemmInputA::Unpacked(a), GemmInputB::Unpacked(b), options))
+            .expect("the shapes agree");
+    }
+
+    /// The float32 elements of scratch that [`Product::packed_half`] needs.
+    pub fn half_scratch(&self) -> usize {
+        (self.m + self.k + 1) * self.n.min(PANEL)
+    }
+
+    pub fn packed_half<T: Element<Wide = f32>>(
+        &self,
+        a: &[f32],
+        b: &[T],
+        bias: Option<&[T]>,
+        out: &mut [T],
+        scratch: &mut [f32],
+    ) {
+        let Self { m, k, n, transpose_b } = *self;
+        for column in (0..n).step_by(PANEL) {
+            let width = PANEL.min(n - column);
+            let (panel, rest) = scratch.split_at_mut(k * width);
+            let (sums, rest) = rest.split_at_mut(m * width);
+            if transpose_b {
+                widen(&b[column * k..], panel);
+            } else {
+                for_each_row(panel, width, width, |row, out| {
+                    T::widen(&b[row * n + column..][..width], out);
+                });
+            }
+            let bias = bias.map(|bias| {
+                widen(&bias[column..], &mut rest[..width]);
+                &rest[..width]
+            });
+            Self { n: width, ..*self }.packed(a, panel, bias, sums);
+            for_each_row(out, n, width, |row, out| {
+                T::narrow(&sums[row * width..][..width], &mut out[column..][..width]);
+            });
+        }
+    }
+}
+
+/// Fills `out` from the start of `xs`.
+pub fn widen<T: Element>(xs: &[T], out: &mut [T::Wide]) {
+    for_each_piece(out, 1, 1, |start, out| T::widen(&xs[start..][..out.len()], out));
+}

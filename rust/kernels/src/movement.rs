@@ -1,0 +1,62 @@
+//! Copies. `T` is any type of the right size, and indices have been checked by the caller.
+
+use crate::Walk;
+use crate::parallel::{for_each_piece, for_each_row};
+
+pub fn copy(bytes: &[u8], out: &mut [u8]) {
+    // A piece of 32 KiB would be gone too quickly to be worth another core.
+    for_each_piece(out, 16, 1, |start, out| out.copy_from_slice(&bytes[start..][..out.len()]));
+}
+
+/// Transposes, slices or broadcasts, as `walk` says.
+pub fn strided<T: Copy + Send + Sync>(walk: &Walk<1>, xs: &[T], out: &mut [T]) {
+    let [step] = walk.steps();
+    for_each_piece(out, 1, 1, |start, out| {
+        walk.for_each_run(start..start + out.len(), |run, [at]| match step {
+            0 => out[run].fill(xs[at]),
+            1 => out[run.clone()].copy_from_slice(&xs[at..][..run.len()]),
+            _ => {
+                for (i, out) in out[run].iter_mut().enumerate() {
+                    *out = xs[at.wrapping_add_signed(i as isize * step)];
+                }
+            }
+        });
+    });
+}
+
+/// A tensor seen as `[outer, length, row]`, in bytes, for indexing along its middle axis.
+#[derive(Clone, Copy)]
+pub struct Indexed {
+    pub length: usize,
+    pub row: usize,
+}
+
+impl Indexed {
+    /// Whether `index`, which may count from the end, is on the axis.
+    pub fn contains(self, index: i64) -> bool {
+        (-(self.length as i64)..self.length as i64).contains(&index)
+    }
+
+    fn offset(self, outer: usize, index: i64) -> usize {
+        let position = if index < 0 { index + self.length as i64 } else { index };
+        (outer * self.length + position as usize) * self.row
+    }
+
+    pub fn gather<I: Copy + Into<i64> + Sync>(self, bytes: &[u8], indices: &[I], out: &mut [u8]) {
+        if out.is_empty() {
+            return;
+        }
+        for_each_row(out, self.row, self.row.div_ceil(4), |at, out| {
+            let offset = self.offset(at / indices.len(), indices[at % indices.len()].into());
+            out.copy_from_slice(&bytes[offset..][..self.row]);
+        });
+    }
+
+    /// Of repeated indices, the last wins.
+    pub fn scatter<I: Copy + Into<i64>>(self, bytes: &[u8], indices: &[I], out: &mut [u8]) {
+        for (at, row) in bytes.chunks_exact(self.row.max(1)).enumerate() {
+            let offset = self.offset(at / indices.len(), indices[at % indices.len()].into());
+            out[offset..][..self.row].copy_from_slice(row);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Softmax and norms over the rows of a matrix whose width is above 0.
+
+use num_traits::Float;
+
+use crate::element::BLOCK;
+use crate::elementwise::{map, zip};
+use crate::parallel::for_each_row;
+use crate::reduce::{Max, Sum, pairwise, total};
+use crate::simd::{fold, vectorized};
+use crate::{Element, Number, Real};
+
+pub(crate) fn sum<W: Number>(xs: &[W]) -> W {
+    fold(xs, W::ZERO, |x| x, W::plus)
+}
+
+/// Fills `out` block by block; `body` gets each block's start, its inputs and its outputs.
+fn map_blocks<T: Element>(
+    xs: &[T],
+    out: &mut [T],
+    body: impl Fn(usize, &[T::Wide], &mut [T::Wide]),
+) {
+    for (index, (xs, out)) in xs.chunks(BLOCK).zip(out.chunks_mut(BLOCK)).enumerate() {
+        T::read(xs, |xs| T::write(out, |out| body(index * BLOCK, xs, out)));
+    }
+}
+
+pub fn softmax<T: Element<Wide: Real>>(xs: &[T], width: usize, out: &mut [T]) {
+    for_each_row(out, width, 4 * width, |row, out| {
+        let xs = &xs[row * width..][..width];
+        let largest = total::<T, Max>(xs, |x| x);
+        let exponentials = |xs: &[T::Wide], out: &mut [T::Wide]| {
+            map(xs, out, |x| x - largest);
+            Real::exp_all(out);
+        };
+        // A row of one block still has its exponentials at hand when their sum is known.
+        let long_sum = (width > BLOCK).then(|| {
+            pairwise::<T, Sum>(xs, &|xs| {
+                let terms = &mut [T::Wide::ZERO; BLOCK][..xs.len()];
+                exponentials(xs, terms);
+                sum(terms)
+            })
+        });
+        map_blocks(xs, out, |_, xs, out| {
+            exponentials(xs, out);
+            let divisor = long_sum.unwrap_or_else(|| sum(out));
+            vectorized(
+                #[inline(always)]
+                || out.iter_mut().for_each(|term| *term = *term / divisor),
+            );
+        });
+    });
+}
+
+/// RMS norm, or with a `bias` layer norm, which also centres each row.
+pub fn normalize<T: Element<Wide: Real>>(
+    xs: &[T],
+    weight: &[T],
+    bias: Option<&[T]>,
+    eps: f64,
+    out: &mut [T],
+) {
+    let width = weight.len();
+    let (count, eps) = (T::Wide::from_f64(width as f64), T::Wide::from_f64(eps));
+    for_each_row(out, width, 2 * width, |row, out| {
+        let xs = &xs[row * width..][..width];
+        let mean = if bias.is_some() { total::<T, Sum>(xs, |x| x) / count } else { Number::ZERO };
+        let variance = total::<T, Sum>(xs, |x| (x - mean) * (x - mean)) / count;
+        let scale = (variance + eps).sqrt().recip();
+        map_blocks(xs, out, |start, xs, out| {
+            let block = start..start + xs.len();
+            T::read(&weight[block.clone()], |weight| {
+                zip(xs, weight, out, |x, weight| (x - mean) * scale * weight);
+            });
+            if let Some(bias) = bias {
+                T::read(&bias[block], |bias| {
+                    out.iter_mut().zip(bias).for_each(|(out, &bias)| *out = *out + bias);
+                });
+            }
+        });
+    });
+}

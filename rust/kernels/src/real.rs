@@ -1,0 +1,126 @@
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use num_traits::Float;
+use rten_simd::ops::{BitOps, FloatOps};
+use rten_simd::{Isa, SimdUnaryOp};
+use rten_vecmath as vecmath;
+
+use crate::Number;
+
+/// Floating-point functions over slices, in place.
+///
+/// float32 uses rten-vecmath where its error is a few units in the last place, and the C library
+/// where only an absolute bound is known. GELU alone accepts one: its `erf` is within 7e-7.
+pub trait Real: Number + Float {
+    fn from_f64(value: f64) -> Self;
+    fn exp_all(xs: &mut [Self]);
+    fn log_all(xs: &mut [Self]);
+    fn tanh_all(xs: &mut [Self]);
+    fn sigmoid_all(xs: &mut [Self]);
+    fn silu_all(xs: &mut [Self]);
+    fn gelu_all(xs: &mut [Self]);
+    fn gelu_tanh_all(xs: &mut [Self]);
+    fn erf(self) -> Self;
+    fn rint(self) -> Self;
+}
+
+/// rten's tanh, which turns +0 into -0, with the sign put right.
+struct SignedTanh;
+
+impl SimdUnaryOp<f32> for SignedTanh {
+    #[inline(always)]
+    fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
+        let ops = isa.f32();
+        ops.or(ops.abs(vecmath::Tanh::apply(isa, x)), ops.and(x, ops.splat(-0.0)))
+    }
+}
+
+impl Real for f32 {
+    fn from_f64(value: f64) -> Self {
+        value as f32
+    }
+
+    fn exp_all(xs: &mut [f32]) {
+        vecmath::Exp {}.map_mut(xs);
+    }
+
+    fn log_all(xs: &mut [f32]) {
+        vecmath::Ln {}.map_mut(xs);
+    }
+
+    fn tanh_all(xs: &mut [f32]) {
+        SignedTanh.map_mut(xs);
+    }
+
+    fn sigmoid_all(xs: &mut [f32]) {
+        vecmath::Sigmoid {}.map_mut(xs);
+    }
+
+    fn silu_all(xs: &mut [f32]) {
+        vecmath::Silu {}.map_mut(xs);
+    }
+
+    fn gelu_all(xs: &mut [f32]) {
+        vecmath::Gelu {}.map_mut(xs);
+    }
+
+    fn gelu_tanh_all(xs: &mut [f32]) {
+        vecmath::ApproxGelu {}.map_mut(xs);
+    }
+
+    fn erf(self) -> f32 {
+        libm::erff(self)
+    }
+
+    #[inline(always)]
+    fn rint(self) -> f32 {
+        self.round_ties_even()
+    }
+}
+
+fn update(xs: &mut [f64], function: fn(f64) -> f64) {
+    xs.iter_mut().for_each(|x| *x = function(*x));
+}
+
+impl Real for f64 {
+    fn from_f64(value: f64) -> Self {
+        value
+    }
+
+    fn exp_all(xs: &mut [f64]) {
+        update(xs, f64::exp);
+    }
+
+    fn log_all(xs: &mut [f64]) {
+        update(xs, f64::ln);
+    }
+
+    fn tanh_all(xs: &mut [f64]) {
+        update(xs, f64::tanh);
+    }
+
+    fn sigmoid_all(xs: &mut [f64]) {
+        update(xs, |x| 1.0 / (1.0 + (-x).exp()));
+    }
+
+    fn silu_all(xs: &mut [f64]) {
+        update(xs, |x| x / (1.0 + (-x).exp()));
+    }
+
+    fn gelu_all(xs: &mut [f64]) {
+        update(xs, |x| 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2));
+    }
+
+    fn gelu_tanh_all(xs: &mut [f64]) {
+        update(xs, |x| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()));
+    }
+
+    fn erf(self) -> f64 {
+        libm::erf(self)
+    }
+
+    #[inline(always)]
+    fn rint(self) -> f64 {
+        self.round_ties_even()
+    }
+}

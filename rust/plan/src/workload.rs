@@ -1,0 +1,69 @@
+use std::ops::Range;
+
+use ar_core::program::{Region, Role};
+
+pub(crate) struct Buffer {
+    pub size: usize,
+    /// An index into the regions; `None` for an intermediate, which the planner places.
+    pub region: Option<usize>,
+}
+
+pub(crate) struct Step {
+    pub node: usize,
+    pub stream: usize,
+    pub scratch: usize,
+    uses: Range<usize>,
+}
+
+/// The planner's input: tasks in program order, and the buffers that each one touches.
+///
+/// An intermediate is written before it is read.
+pub struct Workload {
+    pub(crate) regions: Vec<(Region, usize)>,
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) steps: Vec<Step>,
+    pub(crate) uses: Vec<(Role, usize)>,
+    pub(crate) stream_count: usize,
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            regions: vec![(Region::Workspace, 0)],
+            buffers: Vec::new(),
+            steps: Vec::new(),
+            uses: Vec::new(),
+            stream_count: 1,
+        }
+    }
+}
+
+impl Workload {
+    /// Adds a buffer that is a whole region, or with `None` an intermediate. Returns its number.
+    pub fn add_buffer(&mut self, size: usize, home: Option<Region>) -> usize {
+        let region = home.map(|region| {
+            self.regions.push((region, size));
+            self.regions.len() - 1
+        });
+        self.buffers.push(Buffer { size, region });
+        self.buffers.len() - 1
+    }
+
+    /// `uses` are in the order of the argument table: inputs, outputs, then observed buffers.
+    pub fn add_task(
+        &mut self,
+        node: usize,
+        stream: usize,
+        scratch: usize,
+        uses: impl IntoIterator<Item = (Role, usize)>,
+    ) {
+        let start = self.uses.len();
+        self.uses.extend(uses);
+        self.steps.push(Step { node, stream, scratch, uses: start..self.uses.len() });
+        self.stream_count = self.stream_count.max(stream + 1);
+    }
+
+    pub(crate) fn uses_of(&self, step: &Step) -> &[(Role, usize)] {
+        &self.uses[step.uses.clone()]
+    }
+}

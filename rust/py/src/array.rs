@@ -1,0 +1,175 @@
+//! NumPy arrays, in and out, with no copy where none is needed.
+
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use ar_core::device::Device;
+use ar_core::{DType, Error, HostBuffer, Memory, TensorDesc, ensure};
+use ar_runtime::Tensor;
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::arguments::{Object, unexpected};
+use crate::error::Result;
+
+fn descriptors(py: Python<'_>) -> PyResult<&[Py<PyArrayDescr>]> {
+    static ALL: PyOnceLock<Vec<Py<PyArrayDescr>>> = PyOnceLock::new();
+    let all = ALL.get_or_try_init(py, || {
+        // It teaches NumPy the names of bfloat16 and the float8 types.
+        py.import("ml_dtypes")?;
+        DType::ALL
+            .iter()
+            .map(|dtype| Ok(PyArrayDescr::new(py, dtype.name())?.unbind()))
+            .collect::<PyResult<_>>()
+    })?;
+    Ok(all)
+}
+
+pub fn to_numpy_dtype(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
+    Ok(descriptors(py)?[dtype as usize].bind(py).clone())
+}
+
+pub fn from_numpy_dtype(given: &Bound<PyArrayDescr>) -> Result<DType> {
+    let py = given.py();
+    match descriptors(py)?.iter().position(|known| known.bind(py).num() == given.num()) {
+        Some(index) => Ok(DType::ALL[index]),
+        // Some types have two numbers, such as long and long long.
+        None => Ok(given.getattr("name")?.extract::<String>()?.parse()?),
+    }
+}
+
+/// Row-major, aligned host memory that a Python object owns.
+pub struct HostArray {
+    pub desc: TensorDesc,
+    memory: Memory,
+}
+
+impl HostArray {
+    /// # Safety
+    ///
+    /// `desc.bytes()` bytes at `address` stay valid, and writable if so marked, while `owner` lives.
+    pub unsafe fn new(desc: TensorDesc, address: usize, writable: bool, owner: Py<PyAny>) -> Self {
+        // SAFETY: the caller's promise. If the last reference is dropped without the GIL, PyO3
+        // defers the release, so no thread of ours ever waits for the interpreter.
+        let memory = unsafe { Memory::new(address, desc.bytes(), writable, Box::new(owner)) };
+        Self { desc, memory }
+    }
+
+    /// The array's own memory, or `None` if it is strided, misaligned or byte-swapped.
+    fn view_of(array: &Bound<PyUntypedArray>) -> Result<Option<Self>> {
+        let dtype = array.dtype();
+        if !array.is_c_contiguous()
+            || !array.is_aligned()
+            || dtype.is_native_byteorder() == Some(false)
+        {
+            return Ok(None);
+        }
+        let desc = TensorDesc::new(from_numpy_dtype(&dtype)?, array.shape())?;
+        // SAFETY: these are the fields of a live array, whose memory lasts while it is referenced.
+        Ok(Some(unsafe {
+            let fields = &(*array.as_array_ptr()).fields;
+            let writable = fields.flags & NPY_ARRAY_WRITEABLE != 0;
+            Self::new(desc, fields.data as usize, writable, array.clone().into_any().unbind())
+        }))
+    }
+
+    /// The memory of a NumPy array or a DLPack tensor itself, for sharing or for writing to.
+    pub fn shared(given: &Object) -> Result<Self> {
+        if let Ok(array) = given.cast::<PyUntypedArray>() {
+            let refusal =
+                || Error::new("the array must be C-contiguous, aligned and in native byte order");
+            return Ok(Self::view_of(array)?.ok_or_else(refusal)?);
+        }
+        if !given.hasattr("__dlpack__")? {
+            return Err(unexpected(given, "tensor", "an array or an object with __dlpack__").into());
+        }
+        crate::dlpack::import(given)
+    }
+
+    /// The values of anything array-like. Python numbers and lists take the `expected` dtype.
+    pub fn read(given: &Object, expected: Option<DType>) -> Result<Self> {
+        let py = given.py();
+        if let Ok(array) = given.cast_exact::<PyUntypedArray>()
+            && let Some(view) = Self::view_of(array)?
+        {
+            return Ok(view);
+        }
+        let expected = expected.map(|dtype| to_numpy_dtype(py, dtype)).transpose()?;
+        let convert = py.import("ascend_runner._arrays")?.getattr("as_contiguous")?;
+        Self::shared(&convert.call1((given, expected))?)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self.desc.bytes() {
+            0 => &[],
+            // SAFETY: see `new`. As with NumPy's own functions, a thread that writes to the array
+            // meanwhile gets a mixture of values; we only copy them.
+            len => unsafe { slice::from_raw_parts(self.memory.address() as *const u8, len) },
+        }
+    }
+
+    pub fn share_with(self, device: &Arc<dyn Device>) -> ar_core::Result<Tensor> {
+        Tensor::over_host(device, self.desc, self.memory)
+    }
+
+    pub fn copy_to(&self, device: &Arc<dyn Device>) -> ar_core::Result<Tensor> {
+        Tensor::from_bytes(device, self.desc, self.bytes())
+    }
+}
+
+/// Keeps the memory under an array alive.
+#[pyclass(frozen, module = "ascend_runner._native")]
+struct Owner(#[expect(dead_code, reason = "held for its drop")] Box<dyn Send + Sync>);
+
+/// # Safety
+///
+/// `desc.bytes()` writable host bytes at `address` stay valid while `owner` lives.
+unsafe fn array_over<'py>(
+    py: Python<'py>,
+    desc: &TensorDesc,
+    address: usize,
+    owner: Box<dyn Send + Sync>,
+) -> Result<Object<'py>> {
+    let (dtype, owner) = (to_numpy_dtype(py, desc.dtype())?, Bound::new(py, Owner(owner))?);
+    // SAFETY: NumPy only reads the lengths, which fit in `npy_intp`. It takes over the references
+    // to the dtype and to the owner, which then keeps the data alive for as long as the array.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            dtype.into_dtype_ptr(),
+            desc.shape().len() as _,
+            desc.shape().as_ptr() as *mut npy_intp,
+            ptr::null_mut(),
+            address as _,
+            NPY_ARRAY_WRITEABLE,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr());
+        Ok(array)
+    }
+}
+
+pub fn array_of<'py>(py: Python<'py>, desc: &TensorDesc, bytes: HostBuffer) -> Result<Object<'py>> {
+    ensure!(bytes.len() == desc.bytes(), "{} bytes are not a {desc}", bytes.len());
+    let memory = Memory::from(bytes);
+    // SAFETY: `memory` owns that many bytes of the host's.
+    unsafe { array_over(py, desc, memory.address(), Box::new(memory)) }
+}
+
+/// Waits for the tensor's contents, and copies them.
+pub fn copy_to_numpy<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Object<'py>> {
+    array_of(py, tensor.desc(), py.detach(|| tensor.read())?)
+}
+
+/// Hands over a finished output that no later run will use, with no copy if it is on the host.
+pub fn into_numpy<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Object<'py>> {
+    if !tensor.device().shares_host_memory() || !tensor.is_writable() {
+        return copy_to_numpy(py, tensor);
+    }
+    // SAFETY: the clone keeps the tensor's memory alive, and it is writable and the host's.
+    unsafe { array_over(py, tensor.desc(), tensor.address(), Box::new(tensor.clone())) }
+}

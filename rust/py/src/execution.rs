@@ -1,0 +1,245 @@
+//! From a caller's arrays and tensors to a binding, a run and its results.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ar_core::device::Device;
+use ar_core::{DType, Graph, TensorDesc, bail, ensure};
+use ar_runtime::{Execution, Plan, Runner};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arguments::{self, Object, by_port};
+use crate::array::{HostArray, copy_to_numpy, into_numpy};
+use crate::error::Result;
+use crate::log;
+use crate::tensor::Tensor;
+
+/// How often a wait looks for Ctrl-C.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What becomes of host arrays that are given as inputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrays {
+    /// Used in place where the device can, because the call returns only after the run.
+    Borrowed,
+    /// Copied, because the caller may change them while the run is queued.
+    Copied,
+}
+
+impl Arrays {
+    pub fn to_tensor(
+        self,
+        given: &Object,
+        dtype: DType,
+        device: &Arc<dyn Device>,
+    ) -> Result<ar_runtime::Tensor> {
+        if let Ok(tensor) = given.cast::<Tensor>() {
+            return Ok(tensor.get().0.clone());
+        }
+        let array = HostArray::read(given, Some(dtype))?;
+        Ok(match self {
+            Self::Borrowed if device.shares_host_memory() => array.share_with(device)?,
+            _ => given.py().detach(|| array.copy_to(device))?,
+        })
+    }
+}
+
+/// The caller's own memory, which a run writes to.
+fn writable(given: &Object, device: &Arc<dyn Device>) -> Result<ar_runtime::Tensor> {
+    match given.cast::<Tensor>() {
+        Ok(tensor) => Ok(tensor.get().0.clone()),
+        Err(_) => Ok(HostArray::shared(given)?.share_with(device)?),
+    }
+}
+
+/// The tensors that a caller gave for one run.
+pub struct Request {
+    inputs: Vec<ar_runtime::Tensor>,
+    outputs: Vec<Option<ar_runtime::Tensor>>,
+    workspace: Option<ar_runtime::Tensor>,
+    delivery: Delivery,
+}
+
+/// The form in which outputs go back to the caller.
+struct Delivery {
+    /// Whether an input was a `Tensor`, in which case outputs stay on the device too.
+    on_device: bool,
+    /// The objects that the caller gave as outputs. Empty if there were none.
+    given: Vec<Option<Py<PyAny>>>,
+}
+
+impl Request {
+    pub fn read<'py>(
+        py: Python<'py>,
+        runner: &Runner,
+        graph: &Graph,
+        mapping: Option<&Object<'py>>,
+        named: Option<&Bound<'py, PyDict>>,
+        arrays: Arrays,
+    ) -> Result<Self> {
+        let mut delivery = Delivery { on_device: false, given: Vec::new() };
+        let mut inputs = Vec::with_capacity(graph.inputs().len());
+        for (port, given) in
+            graph.inputs().iter().zip(by_port(graph.inputs(), "input", mapping, named)?)
+        {
+            let (name, declared) = (&port.name, &graph.values()[port.value].signature);
+            let Some(given) = given else {
+                bail!("input {name:?} is missing; expected {}", declared.show(graph.dim_names()));
+            };
+            delivery.on_device |= given.is_instance_of::<Tensor>();
+            let tensor = arrays.to_tensor(&given, declared.dtype, runner.device());
+            inputs.push(tensor.map_err(|error| error.within(py, format_args!("input {name:?}")))?);
+        }
+        Ok(Self { inputs, outputs: Vec::new(), workspace: None, delivery })
+    }
+
+    pub fn with_memory(
+        mut self,
+        runner: &Runner,
+        graph: &Graph,
+        outputs: Option<&Object>,
+        workspace: Option<&Object>,
+    ) -> Result<Self> {
+        let convert = |given: &Object, what: std::fmt::Arguments| {
+            writable(given, runner.device()).map_err(|error| error.within(given.py(), what))
+        };
+        if outputs.is_some() {
+            for (port, given) in
+                graph.outputs().iter().zip(by_port(graph.outputs(), "output", outputs, None)?)
+            {
+                let tensor = given
+                    .as_ref()
+                    .map(|given| convert(given, format_args!("output {:?}", port.name)));
+                self.outputs.push(tensor.transpose()?);
+                self.delivery.given.push(given.map(Bound::unbind));
+            }
+        }
+        self.workspace =
+            workspace.map(|given| convert(given, format_args!("workspace"))).transpose()?;
+        Ok(self)
+    }
+
+    pub fn input_descs(&self) -> Vec<TensorDesc> {
+        self.inputs.iter().map(|input| *input.desc()).collect()
+    }
+
+    pub fn bind(self, py: Python, runner: &Arc<Runner>, plan: &Arc<Plan>) -> Result<Binding> {
+        let Self { inputs, mut outputs, workspace, delivery } = self;
+        let output = |index: usize| outputs.get_mut(index)?.take();
+        let binding = py.detach(|| runner.bind(plan, inputs, output, workspace))?;
+        Ok(Binding { binding, delivery: Arc::new(delivery) })
+    }
+}
+
+type ToNumpy = for<'py> fn(Python<'py>, &ar_runtime::Tensor) -> Result<Object<'py>>;
+
+/// A plan with its addresses resolved. Every launch of it uses the same memory.
+#[pyclass(frozen, module = "ascend_runner")]
+#[derive(Clone)]
+pub struct Binding {
+    binding: Arc<ar_runtime::Binding>,
+    delivery: Arc<Delivery>,
+}
+
+impl Binding {
+    fn launch(&self, py: Python, will_wait: bool) -> Result<Execution> {
+        log::write(py, log::DEBUG, self.binding.runner(), || self.binding.trace())?;
+        Ok(py.detach(|| self.binding.launch(will_wait))?)
+    }
+
+    /// For a binding that is never launched again, so its outputs can be handed over as they are.
+    pub fn execute_once<'py>(self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        wait(py, &self.launch(py, true)?, None)?;
+        self.results(py, into_numpy)
+    }
+
+    fn named_outputs(&self) -> impl Iterator<Item = (&str, &ar_runtime::Tensor)> {
+        let names = self.binding.plan().graph().outputs().iter().map(|port| port.name.as_str());
+        names.zip(self.binding.outputs())
+    }
+
+    fn results<'py>(&self, py: Python<'py>, to_numpy: ToNumpy) -> Result<Bound<'py, PyDict>> {
+        let results = PyDict::new(py);
+        for (index, (name, tensor)) in self.named_outputs().enumerate() {
+            match self.delivery.given.get(index) {
+                Some(Some(given)) => results.set_item(name, given)?,
+                _ if self.delivery.on_device => results.set_item(name, Tensor(tensor.clone()))?,
+                _ => results.set_item(name, to_numpy(py, tensor)?)?,
+            }
+        }
+        Ok(results)
+    }
+}
+
+#[pymethods]
+impl Binding {
+    /// The tensors that each launch writes.
+    #[getter]
+    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let outputs = PyDict::new(py);
+        for (name, tensor) in self.named_outputs() {
+            outputs.set_item(name, Tensor(tensor.clone()))?;
+        }
+        Ok(outputs)
+    }
+
+    /// Run, wait, and return the outputs by name.
+    fn execute<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        wait(py, &self.launch(py, true)?, None)?;
+        self.results(py, copy_to_numpy)
+    }
+
+    /// Start a run and return its handle.
+    pub fn submit(&self, py: Python) -> Result<Run> {
+        Ok(Run { execution: self.launch(py, false)?, binding: self.clone() })
+    }
+}
+
+fn wait(py: Python, execution: &Execution, timeout: Option<Duration>) -> Result<()> {
+    if let Some(outcome) = execution.wait_for(Duration::ZERO) {
+        return Ok(outcome?);
+    }
+    let (start, timeout) = (Instant::now(), timeout.unwrap_or(Duration::MAX));
+    loop {
+        let slice = timeout.saturating_sub(start.elapsed()).min(SIGNAL_INTERVAL);
+        if let Some(outcome) = py.detach(|| execution.wait_for(slice)) {
+            return Ok(outcome?);
+        }
+        py.check_signals()?;
+        ensure!(start.elapsed() < timeout, "the run has not ended after {timeout:?}; it goes on");
+    }
+}
+
+/// A run that has been launched. Dropping the handle does not stop it.
+#[pyclass(frozen, module = "ascend_runner")]
+pub struct Run {
+    execution: Execution,
+    binding: Binding,
+}
+
+#[pymethods]
+impl Run {
+    /// Whether the run has ended, well or not.
+    #[getter]
+    fn done(&self) -> bool {
+        self.execution.has_ended()
+    }
+
+    /// The outputs on the device. Other runs can take them at once, and will wait for this one.
+    #[getter]
+    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.binding.outputs(py)
+    }
+
+    /// Wait, and return the outputs by name or raise the run's first error.
+    #[pyo3(signature = (timeout=None))]
+    fn wait<'py>(&self, py: Python<'py>, timeout: Option<&Object>) -> Result<Bound<'py, PyDict>> {
+        wait(
+            py,
+            &self.execution,
+            timeout.map(|given| arguments::seconds(given, "timeout")).transpose()?,
+        )?;
+        self.binding.results(py, copy_to_numpy)
+    }
+}

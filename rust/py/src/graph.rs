@@ -1,0 +1,122 @@
+//! The builder behind `ascend_runner.Graph`, which checks Python's types before calling it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ar_core::graph::{Source, ValueId};
+use ar_core::op::DimSpec;
+use ar_core::program::Region;
+use ar_core::{Dim, Error, HostBuffer, Op, TensorDesc};
+use numpy::PyArrayDescr;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::arguments::Object;
+use crate::array::{HostArray, from_numpy_dtype, to_numpy_dtype};
+use crate::error::Result;
+
+#[pyclass(module = "ascend_runner._native")]
+pub struct Graph {
+    pub graph: ar_core::Graph,
+    /// One copy of each source file's name.
+    files: HashSet<Arc<str>>,
+}
+
+fn dim_specs(json: &str) -> Result<Vec<DimSpec>> {
+    let refusal = |_| Error::new(format_args!("given shape {json}, expected integers and names"));
+    Ok(serde_json::from_str(json).map_err(refusal)?)
+}
+
+fn own_copy(value: &Object) -> Result<(TensorDesc, Arc<HostBuffer>)> {
+    let array = HostArray::read(value, None)?;
+    Ok((array.desc, Arc::new(value.py().detach(|| HostBuffer::copy_of(array.bytes()))?)))
+}
+
+impl Graph {
+    fn source(&mut self, (file, line): (String, u32)) -> Source {
+        let file = self.files.get(file.as_str()).cloned().unwrap_or_else(|| file.into());
+        self.files.insert(file.clone());
+        Source { file, line }
+    }
+}
+
+#[pymethods]
+impl Graph {
+    #[new]
+    fn new(name: &str) -> Result<Self> {
+        Ok(Self { graph: ar_core::Graph::new(name)?, files: HashSet::new() })
+    }
+
+    fn add_input(
+        &mut self,
+        name: &str,
+        dtype: &Bound<PyArrayDescr>,
+        shape: &str,
+    ) -> Result<ValueId> {
+        Ok(self.graph.add_input(name, from_numpy_dtype(dtype)?, &dim_specs(shape)?)?)
+    }
+
+    fn add_constant(&mut self, name: Option<&str>, value: &Object) -> Result<ValueId> {
+        let (desc, data) = own_copy(value)?;
+        Ok(self.graph.add_constant(name, desc, data)?)
+    }
+
+    fn add_variable(&mut self, name: &str, value: &Object, shape: Option<&str>) -> Result<ValueId> {
+        let (desc, data) = own_copy(value)?;
+        let fixed =
+            || Ok(desc.shape().iter().map(|&length| DimSpec::Length(length as i64)).collect());
+        Ok(self.graph.add_variable(name, &shape.map_or_else(fixed, dim_specs)?, desc, data)?)
+    }
+
+    /// Returns the node's index and its outputs.
+    fn add_node(
+        &mut self,
+        op: &str,
+        inputs: Vec<ValueId>,
+        stream: usize,
+        source: (String, u32),
+    ) -> Result<(usize, Vec<ValueId>)> {
+        let source = self.source(source);
+        let op =
+            Op::from_json(op).map_err(|error| error.within(format_args!("{op} ({source})")))?;
+        let node = self.graph.add_node(op, &inputs, stream, source)?;
+        Ok((node, self.graph.nodes()[node].outputs.to_vec()))
+    }
+
+    fn add_output(
+        &mut self,
+        name: &str,
+        value: ValueId,
+        stream: usize,
+        source: (String, u32),
+    ) -> Result<()> {
+        let source = self.source(source);
+        Ok(self.graph.add_output(name, value, stream, source)?)
+    }
+
+    fn enter_scope(&mut self, name: &str) -> Result<()> {
+        Ok(self.graph.enter_scope(name)?)
+    }
+
+    fn leave_scope(&mut self) {
+        self.graph.leave_scope();
+    }
+
+    fn is_variable(&self, value: ValueId) -> bool {
+        matches!(self.graph.home(value), Some(Region::Variable(_)))
+    }
+
+    fn dtype<'py>(&self, py: Python<'py>, value: ValueId) -> PyResult<Bound<'py, PyArrayDescr>> {
+        to_numpy_dtype(py, self.graph.values()[value].signature.dtype)
+    }
+
+    fn shape<'py>(&self, py: Python<'py>, value: ValueId) -> PyResult<Bound<'py, PyTuple>> {
+        let convert = |dim: &Dim| match *dim {
+            Dim::Named(index) => (&self.graph.dim_names()[index]).into_py_any(py),
+            other => other.known().into_py_any(py),
+        };
+        let dims = self.graph.values()[value].signature.dims.iter().map(convert);
+        PyTuple::new(py, dims.collect::<PyResult<Vec<_>>>()?)
+    }
+}

@@ -1,0 +1,177 @@
+use std::sync::Arc;
+
+use ar_core::graph::{Child, Port};
+use ar_core::{Dim, Error, Shape, TensorDesc, bail};
+use ar_plan::Reuse;
+use ar_runtime::{Counter, Options};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arguments::{self, Object, by_port, extract};
+use crate::array::HostArray;
+use crate::error::Result;
+use crate::execution::{Arrays, Request};
+use crate::graph::Graph;
+use crate::plan::Plan;
+use crate::tensor::Tensor;
+use crate::{device, log};
+
+/// The part of `ascend_runner.Runner` that every call goes through.
+#[pyclass(frozen, subclass, module = "ascend_runner._native")]
+pub struct Runner(Arc<ar_runtime::Runner>);
+
+/// Name, id path, dump folder, source line, stream, and parameters as JSON.
+type NodeFacts = (String, String, String, String, usize, String);
+
+impl Runner {
+    fn plan_for(&self, py: Python, inputs: &[TensorDesc]) -> Result<Arc<ar_runtime::Plan>> {
+        let misses = || self.0.stats().cache_misses.count();
+        let before = misses();
+        let plan = py.detach(|| self.0.setup(inputs))?;
+        if misses() != before {
+            log::write(py, log::INFO, &self.0, || {
+                let inputs =
+                    inputs.iter().map(TensorDesc::to_string).collect::<Vec<_>>().join(", ");
+                let (tasks, size) = (plan.program().tasks.len(), plan.layout().workspace_size);
+                [format!("planned for ({inputs}): {tasks} tasks, {size} bytes of workspace")]
+            })?;
+        }
+        Ok(plan)
+    }
+}
+
+/// An input as `setup` takes it: a shape, an example, or nothing if it has only one shape.
+fn describe(graph: &ar_core::Graph, port: &Port, given: Option<Object>) -> Result<TensorDesc> {
+    let declared = &graph.values()[port.value].signature;
+    let shape = match given {
+        None => match declared.dims.iter().copied().map(Dim::known).collect::<Option<Shape>>() {
+            Some(shape) => shape,
+            None => bail!("its shape is missing; expected {}", declared.show(graph.dim_names())),
+        },
+        Some(given) if !given.hasattr("dtype")? => arguments::shape(&given, "shape")?,
+        Some(given) => match given.cast::<Tensor>() {
+            Ok(tensor) => return Ok(*tensor.get().0.desc()),
+            Err(_) => return Ok(HostArray::read(&given, None)?.desc),
+        },
+    };
+    Ok(TensorDesc::new(declared.dtype, &shape)?)
+}
+
+#[pymethods]
+impl Runner {
+    #[new]
+    fn new(
+        graph: PyRef<Graph>,
+        device: &Object,
+        reuse_memory: bool,
+        cache_size: &Object,
+        sync_each_node: bool,
+    ) -> Result<Self> {
+        let options = Options {
+            reuse: if reuse_memory { Reuse::On } else { Reuse::Off },
+            cached_plans: extract(cache_size, "cache_size", "an integer above 0")?,
+            sync_each_node,
+        };
+        let (py, graph, device) = (graph.py(), graph.graph.clone(), device::open(Some(device))?);
+        Ok(Self(py.detach(|| ar_runtime::Runner::new(graph, device, options))?))
+    }
+
+    /// Plan if need be, run, and return the outputs by name.
+    #[pyo3(signature = (inputs=None, /, **named))]
+    fn __call__<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Option<&Object<'py>>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Bound<'py, PyDict>> {
+        let request = Request::read(py, &self.0, &self.0.graph(), inputs, named, Arrays::Borrowed)?;
+        let plan = self.plan_for(py, &request.input_descs())?;
+        request.bind(py, &self.0, &plan)?.execute_once(py)
+    }
+
+    /// Plan for these input shapes (or example arrays). Nothing runs on the device.
+    #[pyo3(signature = (inputs=None, /, **named))]
+    fn setup<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Option<&Object<'py>>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Plan> {
+        let graph = self.0.graph();
+        let given = graph.inputs().iter().zip(by_port(graph.inputs(), "input", inputs, named)?);
+        let descs = given.map(|(port, given)| {
+            describe(&graph, port, given)
+                .map_err(|error| error.within(py, format_args!("input {:?}", port.name)))
+        });
+        let plan = self.plan_for(py, &descs.collect::<Result<Vec<_>>>()?)?;
+        Ok(Plan::new(self.0.clone(), plan))
+    }
+
+    /// As ATB forms it, such as `BlockRunner_0`.
+    #[getter]
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    #[getter]
+    fn device(&self) -> &str {
+        self.0.device().name()
+    }
+
+    /// Replace a variable for later runs. A `Tensor` is shared, and an array is copied.
+    fn set_variable(&self, name: &Object, value: &Object) -> Result<()> {
+        let (py, graph) = (name.py(), self.0.graph());
+        let name: String = extract(name, "name", "a variable's name")?;
+        let names = || graph.variables().iter().map(|variable| &variable.name);
+        let Some(index) = names().position(|known| *known == name) else {
+            bail!(
+                "there is no variable {name:?}; the variables are {:?}",
+                names().collect::<Vec<_>>()
+            );
+        };
+        let replace = || -> Result<()> {
+            let dtype = graph.variables()[index].desc.dtype();
+            let tensor = Arrays::Copied.to_tensor(value, dtype, self.0.device())?;
+            Ok(py.detach(|| self.0.set_variable(index, tensor))?)
+        };
+        replace().map_err(|error| error.within(py, format_args!("variable {name:?}")))
+    }
+
+    fn _variables(&self) -> Vec<(String, Tensor)> {
+        let graph = self.0.graph();
+        let names = graph.variables().iter().map(|variable| variable.name.clone());
+        names.zip(self.0.variables().into_iter().map(Tensor)).collect()
+    }
+
+    /// For every node of the graph; `None` for a view.
+    fn _nodes(&self) -> Vec<Option<NodeFacts>> {
+        let (graph, id) = (self.0.graph(), self.0.id());
+        let facts = |(index, node): (usize, &ar_core::graph::Node)| {
+            let (child, params) = (Child::Node(index), serde_json::Value::Object(node.op.params()));
+            let (name, ids, path) =
+                (graph.name_of(child, id), graph.id_of(child, id), graph.path_of(child, id));
+            node.position.map(|_| {
+                (name, ids, path, node.source.to_string(), node.stream, params.to_string())
+            })
+        };
+        graph.nodes().iter().enumerate().map(facts).collect()
+    }
+
+    fn _set_params(&self, py: Python, node: usize, changes: &str) -> Result<()> {
+        let changes = serde_json::from_str(changes).map_err(Error::new)?;
+        Ok(py.detach(|| self.0.set_params(node, changes))?)
+    }
+
+    /// The count and seconds of misses, hits, evictions, executes and syncs; and the plans held.
+    fn _stats(&self) -> ([(u64, f64); 5], usize) {
+        let stats = self.0.stats();
+        let counters = [
+            &stats.cache_misses,
+            &stats.cache_hits,
+            &stats.cache_evictions,
+            &stats.executes,
+            &stats.syncs,
+        ];
+        (counters.map(|c: &Counter| (c.count(), c.time().as_secs_f64())), self.0.cached_plans())
+    }
+}

@@ -1,0 +1,165 @@
+use ar_core::{Format, TensorDesc, ensure};
+use numpy::PyArrayDescr;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyTuple};
+
+use crate::arguments::{self, Object, extract, unexpected};
+use crate::array::{HostArray, copy_to_numpy, from_numpy_dtype, to_numpy_dtype};
+use crate::error::Result;
+use crate::{device, dlpack};
+
+/// A tensor in a device's memory, where it stays between runs.
+#[pyclass(frozen, module = "ascend_runner")]
+pub struct Tensor(pub ar_runtime::Tensor);
+
+#[pymethods]
+impl Tensor {
+    /// The stored shape.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.desc().shape())
+    }
+
+    /// The shape before blocking and padding, if it is known.
+    #[getter]
+    fn logical_shape<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        self.0.desc().logical_shape().map(|shape| PyTuple::new(py, shape)).transpose()
+    }
+
+    #[getter]
+    fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArrayDescr>> {
+        to_numpy_dtype(py, self.0.desc().dtype())
+    }
+
+    #[getter]
+    fn format(&self) -> String {
+        self.0.desc().format().to_string()
+    }
+
+    #[getter]
+    fn device(&self) -> &str {
+        self.0.device().name()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.desc().bytes()
+    }
+
+    /// Where the tensor is in its device's memory.
+    #[getter]
+    fn address(&self) -> usize {
+        self.0.address()
+    }
+
+    /// Wait for the run that writes this tensor, and return a copy.
+    fn numpy<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
+        copy_to_numpy(py, &self.0)
+    }
+
+    /// Wait for the runs that use this tensor, and overwrite it.
+    fn copy_from(&self, value: &Object) -> Result<()> {
+        let own = self.0.desc();
+        let array = HostArray::read(value, Some(own.dtype()))?;
+        let given = array.desc;
+        ensure!(
+            (given.dtype(), given.shape()) == (own.dtype(), own.shape()),
+            "copy_from: given {given}, expected {own}"
+        );
+        Ok(value.py().detach(|| self.0.write(array.bytes()))?)
+    }
+
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<Object<'py>>,
+        copy: Option<bool>,
+    ) -> Result<Object<'py>> {
+        ensure!(copy != Some(false), "this makes a copy; numpy.from_dlpack shares the memory");
+        let array = self.numpy(py)?;
+        Ok(dtype.map_or(Ok(array.clone()), |dtype| array.call_method1("astype", (dtype,)))?)
+    }
+
+    /// Wait for the runs that use this tensor, and share its memory.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<Object<'py>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> Result<Bound<'py, PyCapsule>> {
+        // No stream of the consumer's can be ahead of data that has been waited for.
+        drop(stream);
+        let own = self.__dlpack_device__();
+        ensure!(
+            dl_device.is_none_or(|wanted| wanted == own),
+            "the tensor is on DLPack device {own:?}"
+        );
+        let tensor = py.detach(|| match copy {
+            Some(true) => {
+                ar_runtime::Tensor::over_host(device::cpu(), *self.0.desc(), self.0.read()?.into())
+            }
+            _ => self.0.synchronize().map(|()| self.0.clone()),
+        })?;
+        dlpack::export(py, tensor, max_version.is_some_and(|(major, _)| major >= 1))
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        (dlpack::DEVICE_CPU, 0)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Tensor {} on {}>", self.0.desc(), self.device())
+    }
+}
+
+pub fn format_named(name: &Object) -> Result<Format> {
+    Ok(extract::<String>(name, "format", "a name such as \"FRACTAL_NZ\"")?.parse()?)
+}
+
+/// Copy an array to a device. `format` declares how its elements are already laid out.
+#[pyfunction]
+#[pyo3(signature = (value, device=None, *, format=None, logical_shape=None))]
+pub fn tensor(
+    value: &Object,
+    device: Option<&Object>,
+    format: Option<&Object>,
+    logical_shape: Option<&Object>,
+) -> Result<Tensor> {
+    let (device, mut array) = (device::open(device)?, HostArray::read(value, None)?);
+    if let Ok(source) = value.cast::<Tensor>() {
+        array.desc = *source.get().0.desc();
+    }
+    let logical_shape =
+        logical_shape.map(|shape| arguments::shape(shape, "logical_shape")).transpose()?;
+    if let Some(format) = format {
+        array.desc = array.desc.in_format(format_named(format)?, logical_shape);
+    }
+    if let Some(shape) = logical_shape {
+        ar_formats::layout::check_logical_shape(&array.desc, &shape)?;
+    }
+    Ok(Tensor(value.py().detach(|| array.copy_to(&device))?))
+}
+
+/// Allocate a tensor with unspecified contents, for use as an output or a workspace.
+#[pyfunction]
+#[pyo3(signature = (shape, dtype, device=None))]
+pub fn empty(shape: &Object, dtype: &Object, device: Option<&Object>) -> Result<Tensor> {
+    let descr = PyArrayDescr::new(dtype.py(), dtype)
+        .map_err(|_| unexpected(dtype, "dtype", "a NumPy dtype"))?;
+    let desc = TensorDesc::new(from_numpy_dtype(&descr)?, &arguments::shape(shape, "shape")?)?;
+    let device = device::open(device)?;
+    Ok(Tensor(shape.py().detach(|| ar_runtime::Tensor::empty(&device, desc))?))
+}
+
+/// Share the memory of a contiguous array or tensor of another library, with no copy.
+#[pyfunction]
+pub fn from_dlpack(value: &Object) -> Result<Tensor> {
+    match value.cast::<Tensor>() {
+        Ok(own) => Ok(Tensor(own.get().0.clone())),
+        Err(_) => Ok(Tensor(HostArray::shared(value)?.share_with(device::cpu())?)),
+    }
+}

@@ -1,0 +1,94 @@
+//! Dumps every run in the process as an msprobe tree.
+//!
+//! Streams only copy tensors into a bounded staging pool. Background threads write the files.
+
+mod observer;
+mod ports;
+mod schedule;
+mod session;
+mod tensor_file;
+mod writers;
+
+pub(crate) use schedule::Schedule;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use ar_core::device::{Device, Observer};
+use ar_core::sync::lock;
+use ar_core::{PerProcess, ProcessId, Result, bail};
+
+use crate::Plan;
+use observer::DumpObserver;
+use session::Session;
+use writers::Writers;
+
+type Active = Option<(Arc<Session>, Writers)>;
+
+static ACTIVE: PerProcess<Mutex<Active>> = PerProcess::new();
+
+/// While this lives, every launch in the process is dumped.
+pub struct Dump {
+    session: Arc<Session>,
+    threads: Vec<JoinHandle<()>>,
+    process: ProcessId,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    pub runs: u64,
+    pub tensors: u64,
+    /// Tensor data written, not counting hard links.
+    pub bytes: u64,
+    pub peak_staging_bytes: usize,
+}
+
+impl Dump {
+    pub fn start(root: &Path, staging_bytes: usize) -> Result<Self> {
+        let mut active = lock(ACTIVE.get());
+        if let Some((session, _)) = &*active {
+            bail!("a dump into {} is already in progress", session.root().display());
+        }
+        let session = Arc::new(Session::new(root, staging_bytes)?);
+        let (writers, threads) = Writers::start(&session)?;
+        *active = Some((session.clone(), writers));
+        Ok(Self { session, threads, process: ProcessId::current() })
+    }
+
+    /// Waits for the dumped runs and their files, and reports the first failure to write.
+    pub fn finish(mut self) -> Result<Summary> {
+        self.stop();
+        self.session.check().map(|()| self.session.summary())
+    }
+
+    fn stop(&mut self) {
+        let threads = std::mem::take(&mut self.threads);
+        if threads.is_empty() || self.process != ProcessId::current() {
+            // A forked child has the handles but not the threads.
+            return std::mem::forget(threads);
+        }
+        // The writers end once the runs in flight have let go of their queue too.
+        *lock(ACTIVE.get()) = None;
+        for thread in threads {
+            self.session.record(thread.join().map_err(|_| writers::panicked()));
+        }
+        self.session.release_weights();
+    }
+}
+
+impl Drop for Dump {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// The observer for the next run of `plan`, if a dump is in progress. Fails if that dump has.
+pub(crate) fn observer_for(plan: &Plan, device: &dyn Device) -> Result<Option<Box<dyn Observer>>> {
+    let Some((session, writers)) = lock(ACTIVE.get()).clone() else { return Ok(None) };
+    session.check()?;
+    let schedule = plan.dump_schedule.get_or_init(|| Arc::new(Schedule::of(plan))).clone();
+    let step = session.begin_step(plan.runner_id, device.ordinal(), &schedule);
+    let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
+    Ok(Some(Box::new(DumpObserver { step: Arc::new(step), schedule, writers })))
+}

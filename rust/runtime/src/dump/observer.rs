@@ -1,0 +1,57 @@
+use std::sync::Arc;
+
+use ar_core::Result;
+use ar_core::device::{Observer, Side, Tap};
+use ar_formats::files::PendingFile;
+
+use super::schedule::{Capture, Schedule};
+use super::session::Step;
+use super::tensor_file::Placement;
+use super::writers::{CHUNK_BYTES, Writers};
+
+/// Dumps one run. It never fails the run: the dump keeps the error and reports it.
+pub(super) struct DumpObserver {
+    // Dropped before `writers`, so the index is written by the time that the writers end.
+    pub step: Arc<Step>,
+    pub schedule: Arc<Schedule>,
+    pub writers: Writers,
+}
+
+impl Observer for DumpObserver {
+    fn observe(&self, node: usize, side: Side, tap: &dyn Tap) {
+        let (session, files) = (&self.step.session, &self.schedule.nodes[node]);
+        let captures = if side == Side::Before { &files.before } else { &files.after };
+        session.record(captures.iter().try_for_each(|capture| self.capture(capture, tap)));
+        if let (Side::Before, Some(params)) = (side, &files.params) {
+            let (step, params) = (self.step.clone(), params.clone());
+            self.writers.queue(session.staging.lease(0), move || {
+                PendingFile::holding(&step.prepare(&params.0)?, &[params.1.as_bytes()])?.commit()
+            });
+        }
+    }
+}
+
+impl DumpObserver {
+    fn capture(&self, capture: &Arc<Capture>, tap: &dyn Tap) -> Result<()> {
+        let session = &self.step.session;
+        let placement = Placement { step: self.step.clone(), capture: capture.clone() };
+        let (file, is_new) = match &capture.weight {
+            Some(weight) => session.weight_file(weight, &capture.desc),
+            None => (Arc::default(), true),
+        };
+        if !is_new {
+            self.writers.queue(session.staging.lease(0), move || file.link(&placement));
+            return Ok(());
+        }
+        for number in 0..placement.chunk_count() {
+            session.check()?;
+            let bytes = number * CHUNK_BYTES..capture.desc.bytes().min((number + 1) * CHUNK_BYTES);
+            let lease = session.staging.lease(bytes.len());
+            let mut snapshot = tap.snapshot(capture.buffer, bytes)?;
+            let (file, placement) = (file.clone(), placement.clone());
+            self.writers
+                .queue(lease, move || file.write_chunk(&placement, number, snapshot.bytes()?));
+        }
+        Ok(())
+    }
+}

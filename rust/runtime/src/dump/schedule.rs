@@ -1,0 +1,166 @@
+//! What to copy at each node, and which files it becomes. Worked out once per plan.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use ar_core::device::Side;
+use ar_core::graph::{Child, ValueId, folder_name};
+use ar_core::program::Region;
+use ar_core::{HostBuffer, Signature, TensorDesc};
+use ar_formats::tree::{Entry, PARAMS_FILE, Place, Topology};
+
+use super::ports::{Port, ScopePorts, scope_ports};
+use crate::Plan;
+
+/// One copy of a tensor. A scope's file is a hard link to that of the operator inside it.
+pub(super) struct Capture {
+    pub buffer: usize,
+    pub desc: TensorDesc,
+    /// The constant that this is, which identifies it across runs and runners.
+    pub weight: Option<Weak<HostBuffer>>,
+    /// Each file with its place in the index, which lists them in program order.
+    pub entries: Vec<(usize, Entry)>,
+}
+
+#[derive(Default)]
+pub(super) struct NodeFiles {
+    pub before: Vec<Arc<Capture>>,
+    pub after: Vec<Arc<Capture>>,
+    /// The path and contents of `op_param.json`.
+    pub params: Option<Arc<(String, String)>>,
+}
+
+pub(crate) struct Schedule {
+    pub(super) nodes: Vec<NodeFiles>,
+    /// `Block_0`
+    pub(super) name: String,
+    pub(super) topology: String,
+}
+
+struct Builder<'a> {
+    plan: &'a Plan,
+    scopes: &'a [ScopePorts],
+    /// The name that the topology gives each piece of storage.
+    tensor_names: HashMap<ValueId, String>,
+    nodes: Vec<NodeFiles>,
+    /// The position in its node's list of each capture: by node, side (after?), buffer and type.
+    captures: HashMap<(usize, bool, usize, TensorDesc), usize>,
+    entry_count: usize,
+}
+
+impl Schedule {
+    pub(super) fn of(plan: &Plan) -> Self {
+        let graph = plan.graph();
+        let mut builder = Builder {
+            plan,
+            scopes: &scope_ports(graph),
+            tensor_names: HashMap::new(),
+            nodes: graph.nodes().iter().map(|_| NodeFiles::default()).collect(),
+            captures: HashMap::new(),
+            entry_count: 0,
+        };
+        let topology = builder.visit(Child::Scope(0));
+        Self {
+            nodes: builder.nodes,
+            name: folder_name(&topology.op_name),
+            topology: serde_json::to_string(&topology).expect("strings and lists serialise"),
+        }
+    }
+}
+
+impl Builder<'_> {
+    fn visit(&mut self, child: Child) -> Topology {
+        let (graph, id) = (self.plan.graph(), self.plan.runner_id);
+        let kinds = graph.lineage(child, id).into_iter().map(|(_, kind)| folder_name(&kind));
+        let place = Place {
+            folder: graph.path_of(child, id),
+            names: kinds.collect::<Vec<_>>().join("/"),
+            id: graph.id_of(child, id),
+        };
+        let mut topology = Topology {
+            op_name: graph.name_of(child, id),
+            op_type: graph.kind_of(child),
+            param: "".into(),
+            in_tensors: Vec::new(),
+            out_tensors: Vec::new(),
+            internal_tensors: None,
+            nodes: None,
+        };
+        match child {
+            Child::Node(index) => self.visit_node(index, &place, &mut topology),
+            Child::Scope(index) => self.visit_scope(index, &place, &mut topology),
+        }
+        topology
+    }
+
+    fn visit_node(&mut self, index: usize, place: &Place, topology: &mut Topology) {
+        let node = &self.plan.graph().nodes()[index];
+        let inputs: Vec<_> =
+            node.inputs.iter().map(|&v| Signature::from(self.plan.desc(v))).collect();
+        let form = node.op.dump_form(&inputs);
+        let ports = |values: &[ValueId]| -> Vec<_> {
+            values.iter().map(|&value| Port { value, node: index }).collect()
+        };
+        topology.in_tensors =
+            self.add_files(place, Side::Before, &ports(&node.inputs), form.inputs);
+        topology.out_tensors =
+            self.add_files(place, Side::After, &ports(&node.outputs), form.outputs);
+        if let Some(params) = form.params {
+            let file = (format!("{}/{PARAMS_FILE}", place.folder), format!("{params}\n"));
+            (self.nodes[index].params, topology.param) = (Some(Arc::new(file)), params);
+        }
+    }
+
+    fn visit_scope(&mut self, index: usize, place: &Place, topology: &mut Topology) {
+        let (graph, ports) = (self.plan.graph(), &self.scopes[index]);
+        let mut name_all = |role: &str, values: &mut dyn Iterator<Item = ValueId>| -> Vec<String> {
+            let name = |(number, value): (usize, ValueId)| {
+                let entry = self.tensor_names.entry(graph.values()[value].storage);
+                entry.or_insert_with(|| format!("{}_{role}_{number}", topology.op_name)).clone()
+            };
+            values.enumerate().map(name).collect()
+        };
+        // A tensor keeps the name that the outermost scope gave it.
+        name_all("input", &mut ports.inputs.iter().map(|port| port.value));
+        name_all("output", &mut ports.outputs.iter().map(|port| port.value));
+        topology.internal_tensors =
+            Some(name_all("internal", &mut ports.internals.iter().copied()));
+        topology.in_tensors = self.add_files(place, Side::Before, &ports.inputs, &[]);
+        topology.nodes =
+            Some(graph.scopes()[index].children.iter().map(|&c| self.visit(c)).collect());
+        topology.out_tensors = self.add_files(place, Side::After, &ports.outputs, &[]);
+    }
+
+    /// Schedules one side's files, and returns the tensors' names.
+    fn add_files(
+        &mut self,
+        place: &Place,
+        side: Side,
+        ports: &[Port],
+        names: &[&str],
+    ) -> Vec<String> {
+        let graph = self.plan.graph();
+        let add = |(index, &Port { value, node }): (usize, &Port)| {
+            let (buffer, desc) = (graph.values()[value].storage, *self.plan.desc(value));
+            let files = &mut self.nodes[node];
+            let list = if side == Side::Before { &mut files.before } else { &mut files.after };
+            let key = (node, side == Side::After, buffer, desc);
+            let position = *self.captures.entry(key).or_insert_with(|| {
+                let weight = match graph.home(value) {
+                    Some(Region::Weight(index)) => {
+                        Some(Arc::downgrade(&graph.constants()[index].data))
+                    }
+                    _ => None,
+                };
+                list.push(Arc::new(Capture { buffer, desc, weight, entries: Vec::new() }));
+                list.len() - 1
+            });
+            let entry = Entry::new(place, side, index, names.get(index).copied(), &desc);
+            let capture = Arc::get_mut(&mut list[position]).expect("not shared until it is built");
+            capture.entries.push((self.entry_count, entry));
+            self.entry_count += 1;
+            self.tensor_names[&buffer].clone()
+        };
+        ports.iter().enumerate().map(add).collect()
+    }
+}

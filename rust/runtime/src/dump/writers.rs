@@ -1,0 +1,92 @@
+//! The background threads that write files, and the bound on what may wait for them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use ar_core::sync::Monitor;
+use ar_core::{Error, Result};
+use crossbeam_channel::Sender;
+
+use super::session::Session;
+
+/// The most that is copied at once, so a tensor larger than the pool passes through it in pieces.
+pub(super) const CHUNK_BYTES: usize = 1 << 20;
+pub(super) const MIN_STAGING_BYTES: usize = CHUNK_BYTES;
+/// What a job counts as at least, which bounds the queue's length too.
+const JOB_BYTES: usize = 4 << 10;
+const MAX_THREADS: usize = 8;
+
+pub(super) struct Staging {
+    capacity: usize,
+    /// Bytes in use, and the most that ever were.
+    usage: Monitor<(usize, usize)>,
+}
+
+/// Bytes of the staging pool, returned on drop.
+pub(super) struct Lease(Arc<Staging>, usize);
+
+impl Staging {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, usage: Monitor::default() }
+    }
+
+    /// Holds the stream back until the writers have made room.
+    pub fn lease(self: &Arc<Self>, bytes: usize) -> Lease {
+        let bytes = bytes.max(JOB_BYTES);
+        let (used, peak) =
+            &mut *self.usage.wait_until(|(used, _)| used + bytes <= self.capacity, None);
+        *used += bytes;
+        *peak = (*peak).max(*used);
+        Lease(self.clone(), bytes)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.usage.lock().1
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.usage.lock().0 -= self.1;
+        self.0.usage.notify();
+    }
+}
+
+type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// The writers' queue. They end when every clone of it is gone.
+#[derive(Clone)]
+pub(super) struct Writers(Sender<(Job, Lease)>);
+
+pub(super) fn panicked() -> Error {
+    Error::new("a writer panicked, which is a bug of ours")
+}
+
+impl Writers {
+    pub fn start(session: &Arc<Session>) -> Result<(Self, Vec<JoinHandle<()>>)> {
+        let (queue, jobs) = crossbeam_channel::unbounded::<(Job, Lease)>();
+        let spawn = |index| {
+            let (jobs, session) = (jobs.clone(), session.clone());
+            let work = move || {
+                for (job, _lease) in jobs {
+                    // After a failure, jobs are dropped so that streams are not held up.
+                    if session.check().is_ok() {
+                        session.record(
+                            catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|_| Err(panicked())),
+                        );
+                    }
+                }
+            };
+            let thread = thread::Builder::new().name(format!("ar-dump-{index}"));
+            thread.spawn(work).map_err(|cause| Error::new(cause).within("cannot start a thread"))
+        };
+        let count = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let threads = (0..count).map(spawn).collect::<Result<_>>()?;
+        Ok((Self(queue), threads))
+    }
+
+    pub fn queue(&self, lease: Lease, job: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.0.send((Box::new(job), lease)).expect("the writers outlive their queue");
+    }
+}

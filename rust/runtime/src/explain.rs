@@ -1,0 +1,106 @@
+//! A plan in words.
+
+use ar_core::graph::Child;
+use ar_core::program::{Arg, Region, Role};
+
+use crate::Plan;
+
+impl Plan {
+    /// GE's one-line description: `Add IN[DT_FLOAT ND[2],DT_FLOAT ND[]] OUT[DT_FLOAT ND[2]]`.
+    pub fn task_info(&self, task: usize) -> String {
+        let info = &self.tasks[task];
+        let list = |tensors: &[usize]| {
+            tensors.iter().map(|&tensor| self.descs[tensor].ge_info()).collect::<Vec<_>>().join(",")
+        };
+        let (inputs, outputs) = info.tensors.split_at(info.input_count);
+        format!("{} IN[{}] OUT[{}]", info.type_name, list(inputs), list(outputs))
+    }
+
+    /// The name of a task's node, such as `LinearOperation_0_1_2`.
+    pub fn task_name(&self, task: usize) -> String {
+        self.graph.name_of(Child::Node(self.program().tasks[task].node), self.runner_id)
+    }
+
+    /// `input "x"`, and the like.
+    pub fn region_name(&self, region: Region) -> String {
+        let graph = &self.graph;
+        match region {
+            Region::Workspace => region.to_string(),
+            Region::Input(index) => format!("input {:?}", graph.inputs()[index].name),
+            Region::Output(index) => format!("output {:?}", graph.outputs()[index].name),
+            Region::Variable(index) => format!("variable {:?}", graph.variables()[index].name),
+            Region::Weight(index) => match graph.constants()[index].name.as_str() {
+                "" => "literal".to_owned(),
+                name => format!("weight {name:?}"),
+            },
+        }
+    }
+
+    /// Where a task's arguments are, with their addresses if `bases` are bound.
+    pub(crate) fn task_args(&self, task: usize, bases: Option<&[usize]>) -> String {
+        let show = |arg: &Arg| {
+            let region = self.program().regions[arg.region].0;
+            let mut text = self.region_name(region);
+            if region == Region::Workspace {
+                text += &format!("[{}:{}]", arg.offset, arg.offset + arg.len);
+            }
+            if let Some(bases) = bases {
+                text += &format!(" at {:#x}", bases[arg.region] + arg.offset);
+            }
+            text
+        };
+        let list = |role| {
+            let args = self.program().args_of(task).iter().filter(|arg| arg.role == role);
+            args.map(show).collect::<Vec<_>>().join(", ")
+        };
+        let (text, scratch) =
+            (format!("{} -> {}", list(Role::Input), list(Role::Output)), list(Role::Scratch));
+        if scratch.is_empty() { text } else { format!("{text}; scratch {scratch}") }
+    }
+
+    /// Memory, its lower bound, and every task with its waits and arguments.
+    pub fn explain(&self) -> String {
+        let (program, layout) = (self.program(), self.layout());
+        let waits: usize = program.tasks.iter().map(|task| task.waits.len()).sum();
+        let mut lines = vec![
+            format!("Plan of {}", self.graph.name_of(Child::Scope(0), self.runner_id)),
+            format!(
+                "  tasks: {}, streams: {}, waits: {waits}",
+                program.tasks.len(),
+                program.stream_count
+            ),
+        ];
+        for (kind, ports) in [("input", self.graph.inputs()), ("output", self.graph.outputs())] {
+            lines.extend(
+                ports.iter().map(|p| format!("  {kind} {:?}: {}", p.name, self.descs[p.value])),
+            );
+        }
+
+        lines.push(format!("\nWorkspace: {} bytes", layout.workspace_size));
+        for (stream, (size, offset)) in
+            layout.stream_sizes.iter().zip(&layout.stream_offsets).enumerate()
+        {
+            lines.push(format!("  stream {stream} scratch: {size} bytes at {offset}"));
+        }
+        let (size, bound) = (layout.intermediate_size, layout.lower_bound);
+        lines.push(format!("  intermediates: {size} bytes at {}", layout.workspace_size - size));
+        let ratio = if bound == 0 { 1.0 } else { size as f64 / bound as f64 };
+        lines.push(format!(
+            "  lower bound: {bound} bytes (intermediates take {ratio:.3} times that)"
+        ));
+        lines.push(format!("Tiling: {} bytes", self.tiling_size()));
+
+        lines.push("\nTasks".to_owned());
+        for (index, task) in program.tasks.iter().enumerate() {
+            let label = self.graph.label(task.node, self.runner_id);
+            lines.push(format!("{index:>4}  stream {}  {label}", task.stream));
+            for &awaited in &task.waits {
+                let stream = program.tasks[awaited].stream;
+                lines.push(format!("      waits for task {awaited} on stream {stream}"));
+            }
+            lines.push(format!("      {}", self.task_info(index)));
+            lines.push(format!("      {}", self.task_args(index, None)));
+        }
+        lines.join("\n")
+    }
+}

@@ -1,0 +1,162 @@
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use ar_core::device::Device;
+use ar_core::graph::Stored;
+use ar_core::sync::lock;
+use ar_core::{DType, Graph, Result, TensorDesc, ensure};
+use ar_plan::Reuse;
+use lru::LruCache;
+use serde_json::{Map, Value};
+use smallvec::SmallVec;
+
+use crate::{Plan, Stats, Tensor};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub reuse: Reuse,
+    /// How many plans to keep. The least recently used goes first.
+    pub cached_plans: NonZeroUsize,
+    /// For debugging: every node ends before the next starts, and launching waits for them all.
+    pub sync_each_node: bool,
+}
+
+/// A graph on a device, with its weights, its variables and its cached plans.
+pub struct Runner {
+    device: Arc<dyn Device>,
+    id: u64,
+    pub(crate) options: Options,
+    pub(crate) weights: Vec<Tensor>,
+    state: Mutex<State>,
+    stats: Stats,
+}
+
+struct State {
+    graph: Arc<Graph>,
+    /// Plans of `graph`, by the lengths of its named dimensions.
+    plans: LruCache<SmallVec<[usize; 4]>, Arc<Plan>>,
+    variables: Vec<Tensor>,
+    /// Shared by all runs that bring none of their own. It only grows.
+    workspace: Tensor,
+}
+
+impl Runner {
+    pub fn new(graph: Graph, device: Arc<dyn Device>, options: Options) -> Result<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        ensure!(
+            graph.nodes().iter().any(|node| !node.op.is_view()),
+            "graph {:?} computes nothing; give it an output",
+            graph.name()
+        );
+        let upload = |stored: &Stored| Tensor::from_bytes(&device, stored.desc, &stored.data);
+        let share = |stored: &Stored| match device.shares_host_memory() {
+            true => Tensor::over_host(&device, stored.desc, stored.data.clone().into()),
+            false => upload(stored),
+        };
+        let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
+        let state = Mutex::new(State {
+            variables: graph.variables().iter().map(upload).collect::<Result<_>>()?,
+            workspace: new_workspace(&device, 0)?,
+            plans: LruCache::sparse(options.cached_plans),
+            graph: Arc::new(graph),
+        });
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Ok(Arc::new(Self { device, id, options, weights, state, stats: Stats::default() }))
+    }
+
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    /// The runner's number in this process, which starts every id path.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// As ATB forms it: `BlockRunner_0`.
+    pub fn name(&self) -> String {
+        format!("{}Runner_{}", self.graph().name(), self.id)
+    }
+
+    pub fn graph(&self) -> Arc<Graph> {
+        lock(&self.state).graph.clone()
+    }
+
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    pub fn cached_plans(&self) -> usize {
+        lock(&self.state).plans.len()
+    }
+
+    /// The plan for these inputs, in the graph's order, and for the variables as they are now.
+    pub fn setup<'a>(&self, inputs: impl IntoIterator<Item = &'a TensorDesc>) -> Result<Arc<Plan>> {
+        let start = Instant::now();
+        let mut state = lock(&self.state);
+        let given = inputs.into_iter().map(|desc| -> &TensorDesc { desc });
+        let dim_lengths = (state.graph)
+            .bind_dims(given.chain(state.variables.iter().map(Tensor::desc)))
+            .map_err(|error| error.within(format_args!("graph {:?}", state.graph.name())))?;
+        if let Some(plan) = state.plans.get(&dim_lengths) {
+            self.stats.cache_hits.add_one();
+            self.stats.cache_hits.add_time_since(start);
+            return Ok(plan.clone());
+        }
+        // Other threads go on running their cached plans meanwhile.
+        let graph = state.graph.clone();
+        drop(state);
+        let plan =
+            Arc::new(Plan::new(graph, self.id, &*self.device, &dim_lengths, self.options.reuse)?);
+        let mut state = lock(&self.state);
+        let is_current = Arc::ptr_eq(&state.graph, &plan.graph);
+        if is_current && state.plans.push(dim_lengths, plan.clone()).is_some() {
+            self.stats.cache_evictions.add_one();
+        }
+        self.stats.cache_misses.add_one();
+        self.stats.cache_misses.add_time_since(start);
+        Ok(plan)
+    }
+
+    /// Changes a node's parameters for later setups. Plans that exist keep the old ones.
+    pub fn set_params(&self, node: usize, changes: Map<String, Value>) -> Result<()> {
+        let mut state = lock(&self.state);
+        ensure!(node < state.graph.nodes().len(), "the node was added after this runner was made");
+        state.graph = Arc::new(state.graph.with_params(node, changes, self.id)?);
+        state.plans.clear();
+        Ok(())
+    }
+
+    pub fn variables(&self) -> Vec<Tensor> {
+        lock(&self.state).variables.clone()
+    }
+
+    /// Makes `tensor` the variable for later bindings.
+    pub fn set_variable(&self, index: usize, tensor: Tensor) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.graph.check_declared(state.graph.variables()[index].value, tensor.desc())?;
+        self.check_device(&tensor)?;
+        state.variables[index] = tensor;
+        Ok(())
+    }
+
+    pub(crate) fn check_device(&self, tensor: &Tensor) -> Result<()> {
+        let (given, expected) = (tensor.device().name(), self.device.name());
+        ensure!(given == expected, "given a tensor on {given}, expected one on {expected}");
+        Ok(())
+    }
+
+    pub(crate) fn workspace_of_at_least(&self, size: usize) -> Result<Tensor> {
+        let mut state = lock(&self.state);
+        if state.workspace.desc().bytes() < size {
+            state.workspace = new_workspace(&self.device, size)?;
+        }
+        Ok(state.workspace.clone())
+    }
+}
+
+fn new_workspace(device: &Arc<dyn Device>, size: usize) -> Result<Tensor> {
+    Tensor::empty(device, TensorDesc::new(DType::U8, &[size])?).map_err(|e| e.within("workspace"))
+}

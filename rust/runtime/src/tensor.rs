@@ -1,0 +1,144 @@
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ar_core::device::{Device, Run};
+use ar_core::sync::lock;
+use ar_core::{Error, HostBuffer, Memory, ProcessId, Result, TensorDesc, ensure};
+
+use crate::timeline::{Footprint, Timeline};
+
+/// A tensor in a device's memory. Clones share it.
+#[derive(Clone)]
+pub struct Tensor(Arc<Shared>);
+
+struct Shared {
+    device: Arc<dyn Device>,
+    desc: TensorDesc,
+    memory: Memory,
+    /// The run whose results the tensor holds, or will hold, and the process that launched it.
+    producer: Mutex<Option<(Arc<dyn Run>, ProcessId)>>,
+}
+
+impl Tensor {
+    /// A tensor with unspecified contents.
+    pub fn empty(device: &Arc<dyn Device>, desc: TensorDesc) -> Result<Self> {
+        Ok(Self::new(device, desc, device.allocate(desc.bytes())?))
+    }
+
+    pub fn from_bytes(device: &Arc<dyn Device>, desc: TensorDesc, bytes: &[u8]) -> Result<Self> {
+        let tensor = Self::empty(device, desc)?;
+        // SAFETY: nothing else knows of the new memory.
+        unsafe { tensor.upload(bytes) }.map(|()| tensor)
+    }
+
+    /// A tensor over `memory`, which is on the host, with no copy.
+    pub fn over_host(device: &Arc<dyn Device>, desc: TensorDesc, memory: Memory) -> Result<Self> {
+        let name = device.name();
+        ensure!(device.shares_host_memory(), "{name} cannot use host memory in place; copy it");
+        ensure!(memory.size() >= desc.bytes(), "{} bytes cannot hold a {desc}", memory.size());
+        ensure!(
+            desc.bytes() == 0 || memory.address().is_multiple_of(desc.dtype().size().min(8)),
+            "the memory is not aligned for {}",
+            desc.dtype()
+        );
+        Ok(Self::new(device, desc, memory))
+    }
+
+    fn new(device: &Arc<dyn Device>, desc: TensorDesc, memory: Memory) -> Self {
+        Self(Arc::new(Shared { device: device.clone(), desc, memory, producer: Mutex::new(None) }))
+    }
+
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.0.device
+    }
+
+    pub fn desc(&self) -> &TensorDesc {
+        &self.0.desc
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.memory.address()
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.0.memory.is_writable()
+    }
+
+    /// Waits for every run that uses the tensor. Fails if the one that wrote it failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let _timeline = Timeline::lock_for_host(&Footprint::new([(self.span(), true)]));
+        self.check_contents()
+    }
+
+    /// Waits for the run that writes the tensor, and copies it to the host.
+    pub fn read(&self) -> Result<HostBuffer> {
+        let mut bytes = HostBuffer::zeroed(self.desc().bytes())?;
+        let _timeline = Timeline::lock_for_host(&Footprint::new([(self.span(), false)]));
+        self.check_contents()?;
+        // SAFETY: no run is writing the tensor, and none can start while the timeline is locked.
+        unsafe { self.device().download(&self.0.memory, &mut bytes) }.map(|()| bytes)
+    }
+
+    /// Waits for every run that uses the tensor, and overwrites it.
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        let _timeline = Timeline::lock_for_host(&Footprint::new([(self.span(), true)]));
+        // SAFETY: no run is using the tensor, and none can start while the timeline is locked.
+        unsafe { self.upload(bytes) }?;
+        *lock(&self.0.producer) = None;
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else is using the tensor.
+    unsafe fn upload(&self, bytes: &[u8]) -> Result<()> {
+        ensure!(self.is_writable(), "the tensor is read-only");
+        ensure!(
+            bytes.len() == self.desc().bytes(),
+            "{} bytes are not a {}",
+            bytes.len(),
+            self.desc()
+        );
+        // SAFETY: the memory is this device's and was checked above; the caller rules out other use.
+        unsafe { self.device().upload(bytes, &self.0.memory) }
+    }
+
+    fn check_contents(&self) -> Result<()> {
+        self.unsettled_producer()?.map_or(Ok(()), |run| run.wait().map_err(Error::of_earlier_run))
+    }
+
+    pub(crate) fn span(&self) -> Range<usize> {
+        self.address()..self.address() + self.desc().bytes()
+    }
+
+    /// The run that writes the tensor, unless it has ended well.
+    pub(crate) fn unsettled_producer(&self) -> Result<Option<Arc<dyn Run>>> {
+        let producer = lock(&self.0.producer);
+        let Some((run, process)) = &*producer else { return Ok(None) };
+        match run.poll(Duration::ZERO) {
+            Some(Ok(())) => return Ok(None),
+            Some(Err(_)) => {}
+            None => check_not_forked(*process)?,
+        }
+        Ok(Some(run.clone()))
+    }
+
+    pub(crate) fn set_producer(&self, run: &Arc<dyn Run>) {
+        *lock(&self.0.producer) = Some((run.clone(), ProcessId::current()));
+    }
+
+    /// Takes the contents as they are, even though `run` failed.
+    pub(crate) fn forgive(&self, run: &Arc<dyn Run>) {
+        lock(&self.0.producer).take_if(|(producer, _)| Arc::ptr_eq(producer, run));
+    }
+}
+
+/// For an unfinished run that `launcher` started.
+pub(crate) fn check_not_forked(launcher: ProcessId) -> Result<()> {
+    ensure!(
+        launcher == ProcessId::current(),
+        "the process forked during a run, which goes on in the parent alone; wait before forking"
+    );
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Orders runs and host copies that touch the same memory.
+//!
+//! It goes by address, so two tensors that view one array are ordered too.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ar_core::PerProcess;
+use ar_core::device::Run;
+use ar_core::sync::lock;
+use smallvec::SmallVec;
+
+/// Launching waits beyond this many unfinished runs, which bounds the memory that they hold.
+const MAX_IN_FLIGHT: usize = 64;
+
+type Spans = SmallVec<[Range<usize>; 2]>;
+
+/// The addresses that something reads and writes. Each list is ordered by start.
+#[derive(Default)]
+pub(crate) struct Footprint {
+    reads: Spans,
+    writes: Spans,
+}
+
+fn intersect(a: &[Range<usize>], b: &[Range<usize>]) -> bool {
+    let (mut a, mut b) = (a, b);
+    while let ([x, rest_a @ ..], [y, rest_b @ ..]) = (a, b) {
+        if x.end <= y.start {
+            a = rest_a;
+        } else if y.end <= x.start {
+            b = rest_b;
+        } else {
+            return true;
+        }
+    }
+    false
+}
+
+impl Footprint {
+    /// From each range and whether it is written.
+    pub fn new(uses: impl IntoIterator<Item = (Range<usize>, bool)>) -> Self {
+        let mut footprint = Self::default();
+        for (span, written) in uses.into_iter().filter(|(span, _)| !span.is_empty()) {
+            if written { &mut footprint.writes } else { &mut footprint.reads }.push(span);
+        }
+        footprint.reads.sort_unstable_by_key(|span| span.start);
+        footprint.writes.sort_unstable_by_key(|span| span.start);
+        footprint
+    }
+
+    /// Whether a written range overlaps any other.
+    pub fn overlaps_itself(&self) -> bool {
+        self.writes.windows(2).any(|pair| pair[0].end > pair[1].start)
+            || intersect(&self.reads, &self.writes)
+    }
+
+    fn conflicts_with(&self, other: &Self) -> bool {
+        intersect(&self.writes, &other.writes)
+            || intersect(&self.writes, &other.reads)
+            || intersect(&self.reads, &other.writes)
+    }
+}
+
+/// The runs that have been launched and may not have ended, oldest first.
+///
+/// A run depends only on earlier ones and never needs this lock to end, so waiting for one while
+/// holding the lock cannot deadlock.
+#[derive(Default)]
+pub(crate) struct Timeline(VecDeque<(Arc<dyn Run>, Arc<Footprint>)>);
+
+static TIMELINE: PerProcess<Mutex<Timeline>> = PerProcess::new();
+
+impl Timeline {
+    pub fn lock() -> MutexGuard<'static, Self> {
+        let mut timeline = lock(TIMELINE.get());
+        timeline.0.retain(|(run, _)| !run.has_ended());
+        timeline
+    }
+
+    /// Locks once there is room for another run.
+    pub fn lock_with_room() -> MutexGuard<'static, Self> {
+        loop {
+            let timeline = Self::lock();
+            if timeline.0.len() < MAX_IN_FLIGHT {
+                return timeline;
+            }
+            let oldest = timeline.0[0].0.clone();
+            drop(timeline);
+            oldest.wait().ok();
+        }
+    }
+
+    /// Locks once no run conflicts with `footprint`. None can start while the lock is held.
+    pub fn lock_for_host(footprint: &Footprint) -> MutexGuard<'static, Self> {
+        // Most of the waiting is done unlocked, so that unrelated launches go on meanwhile.
+        let known: Vec<_> = Self::lock().conflicting(footprint).cloned().collect();
+        known.iter().for_each(|run| drop(run.wait()));
+        let timeline = Self::lock();
+        timeline.conflicting(footprint).for_each(|run| drop(run.wait()));
+        timeline
+    }
+
+    pub fn conflicting(&self, footprint: &Footprint) -> impl Iterator<Item = &Arc<dyn Run>> {
+        self.0.iter().filter(|(_, other)| other.conflicts_with(footprint)).map(|(run, _)| run)
+    }
+
+    pub fn push(&mut self, run: Arc<dyn Run>, footprint: Arc<Footprint>) {
+        self.0.push_back((run, footprint));
+    }
+}
