@@ -1,7 +1,10 @@
-//! The careful packer: first fit in order of priority, where buffers that end up too high gain
-//! priority for the next round.
+//! The careful packer: greedy placers, each with a local search over the order of its buffers.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::time::Instant;
+
+use fastrand::Rng;
 
 use super::{Lifetimes, Packing};
 
@@ -9,7 +12,7 @@ use super::{Lifetimes, Packing};
 const CONFLICTS_PER_BUFFER: usize = 32;
 const CONFLICTS_FLOOR: usize = 4 << 20;
 /// The default effort: at most this many rounds, and this many conflicts visited in all.
-const ROUNDS: usize = 200;
+const ROUNDS: usize = 300;
 const VISITS: usize = 2 << 20;
 
 const UNPLACED: usize = usize::MAX;
@@ -56,6 +59,57 @@ fn first_fit(lifetimes: &Lifetimes, conflicts: &[Vec<usize>], order: &[usize]) -
     offsets
 }
 
+/// Always places the buffer that can sit lowest on those placed so far; `order` breaks ties.
+fn lowest_first(lifetimes: &Lifetimes, conflicts: &[Vec<usize>], order: &[usize]) -> Vec<usize> {
+    let mut floors = vec![0; order.len()];
+    let mut placed = vec![false; order.len()];
+    let mut queue: BinaryHeap<_> = (0..order.len()).map(|rank| Reverse((0, rank))).collect();
+    while let Some(Reverse((floor, rank))) = queue.pop() {
+        let buffer = order[rank];
+        if floor < floors[buffer] {
+            queue.push(Reverse((floors[buffer], rank)));
+            continue;
+        }
+        placed[buffer] = true;
+        let top = floor + lifetimes.lives[buffer].size;
+        for &other in conflicts[buffer].iter().filter(|&&other| !placed[other]) {
+            floors[other] = floors[other].max(top);
+        }
+    }
+    floors
+}
+
+type Placer = fn(&Lifetimes, &[Vec<usize>], &[usize]) -> Vec<usize>;
+
+/// One line of search: a placer, and the best order found for it.
+struct Attempt {
+    place: Placer,
+    order: Vec<usize>,
+    packing: Option<Packing>,
+}
+
+impl Attempt {
+    /// Moves a few of the highest buffers, or of those alive with them, up the order.
+    fn varied_order(
+        &self,
+        lifetimes: &Lifetimes,
+        conflicts: &[Vec<usize>],
+        random: &mut Rng,
+    ) -> Vec<usize> {
+        let mut order = self.order.clone();
+        let Some(packing) = &self.packing else { return order };
+        let is_highest = |&b: &usize| packing.offsets[b] + lifetimes.lives[b].size == packing.size;
+        let highest: Vec<_> = order.iter().copied().filter(is_highest).collect();
+        for _ in 0..random.usize(1..=3) {
+            let top = highest[random.usize(..highest.len())];
+            let moved = conflicts[top].get(random.usize(..=conflicts[top].len())).unwrap_or(&top);
+            let from = order.iter().position(|buffer| buffer == moved).unwrap_or(0);
+            order[random.usize(..=from)..=from].rotate_right(1);
+        }
+        order
+    }
+}
+
 pub(super) fn improve(
     lifetimes: &Lifetimes,
     by_start: &[usize],
@@ -63,28 +117,35 @@ pub(super) fn improve(
     deadline: Option<Instant>,
 ) {
     let Some(conflicts) = conflicts(lifetimes, by_start) else { return };
-    let visits_per_round = conflicts.iter().map(|others| others.len() + 1).sum::<usize>();
-    let default_rounds = (VISITS / visits_per_round).clamp(1, ROUNDS);
+    let attempt = |place: Placer, priority: &dyn Fn(usize) -> usize| {
+        let mut order = by_start.to_vec();
+        order.sort_by_key(|&buffer| Reverse(priority(buffer)));
+        Attempt { place, order, packing: None }
+    };
+    let size = |buffer: usize| lifetimes.lives[buffer].size;
+    let length = |buffer: usize| lifetimes.earliest_end(buffer) - lifetimes.lives[buffer].start;
+    let area = |buffer: usize| size(buffer).saturating_mul(length(buffer));
+    let mut attempts =
+        [attempt(first_fit, &size), attempt(lowest_first, &length), attempt(lowest_first, &area)];
 
-    // Ranks, not sizes, so that a small buffer can overtake one a million times its size.
-    let mut order = by_start.to_vec();
-    order.sort_by_key(|&buffer| std::cmp::Reverse(lifetimes.lives[buffer].size));
-    let mut rank = vec![0.0; order.len()];
-    let mut random = fastrand::Rng::with_seed(0);
-    for round in 1.. {
-        let packing = lifetimes.packing(first_fit(lifetimes, &conflicts, &order), best.lower_bound);
+    let visits_per_round = conflicts.iter().map(|others| others.len() + 1).sum::<usize>();
+    let default_rounds = (VISITS / visits_per_round).clamp(attempts.len(), ROUNDS);
+    let has_time = || deadline.is_some_and(|deadline| Instant::now() < deadline);
+    let mut random = Rng::with_seed(0);
+    for round in (0..).take_while(|&round| round < default_rounds || has_time()) {
+        let attempt = &mut attempts[round % attempts.len()];
+        let order = attempt.varied_order(lifetimes, &conflicts, &mut random);
+        let packing =
+            lifetimes.packing((attempt.place)(lifetimes, &conflicts, &order), best.lower_bound);
         if packing.size < best.size {
             best.clone_from(&packing);
         }
-        let has_time = || deadline.is_some_and(|deadline| Instant::now() < deadline);
-        if best.size == best.lower_bound || (round >= default_rounds && !has_time()) {
+        if best.size == best.lower_bound {
             return;
         }
-        let goal = best.size - (best.size - best.lower_bound).div_ceil(4);
-        for (place, &buffer) in order.iter().enumerate() {
-            let too_high = packing.offsets[buffer] + lifetimes.lives[buffer].size > goal;
-            rank[buffer] = place as f64 * if too_high { random.f64() } else { 1.0 };
+        // Equal sizes are accepted too, so that the search can cross a plateau.
+        if attempt.packing.as_ref().is_none_or(|kept| packing.size <= kept.size) {
+            (attempt.order, attempt.packing) = (order, Some(packing));
         }
-        order.sort_by(|&a, &b| rank[a].total_cmp(&rank[b]));
     }
 }

@@ -1,0 +1,42 @@
+"""SmolLM2's decoding speed beside the memory-bandwidth bound, and its workspace beside its bound.
+
+A step reads every weight once, so it cannot beat a plain read of that many bytes on all cores.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from common import Row, best_seconds
+
+import ascend_runner as ar
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS, ROUNDS = 16, 8
+
+
+def plain_read(size, threads, cores):
+    """The quickest read that NumPy has, over four streams per core, as our kernels read."""
+    parts = np.ones((cores, 4, size // (cores * 32)), "int64")
+    return lambda: list(threads.map(np.max, parts))
+
+
+def measure():
+    cores = len(os.sched_getaffinity(0))
+    for dtype in ("float32", "bfloat16", "float16"):
+        decoder = ar.Decoder(MODEL, dtype=dtype)
+        steps = decoder.steps(decoder.tokenizer.encode("Once upon a time"), 2 + STEPS * ROUNDS)
+        next(steps), next(steps)
+        plans = {n: decoder.runner.setup(tokens=n, positions=n, block_ids=9) for n in (1, 5, 128)}
+        weights = {a[1]: a[3] for task in plans[1].tasks for a in task.args if "weight" in a[1]}
+        with ThreadPoolExecutor(cores) as threads:
+            read = plain_read(sum(weights.values()), threads, cores)
+            ours, bound = best_seconds(steps.__next__, read, rounds=ROUNDS, calls=STEPS)
+        speeds = f"{1 / ours:.0f} tokens/s", f"bandwidth bound {1 / bound:.0f} tokens/s"
+        yield Row(f"SmolLM2-135M decoding, {dtype}", *speeds, f"{bound / ours:.2f} of the bound")
+        tokens, plan = max(plans.items(), key=lambda p: p[1].intermediate_size / p[1].lower_bound)
+        size, least = plan.intermediate_size, plan.lower_bound
+        work = f"  its intermediates (worst of 1, 5 and 128 tokens: {tokens})"
+        yield Row(
+            work, f"{size:,} B", f"lower bound {least:,} B", f"{size / least:.3f} of the bound"
+        )

@@ -1,0 +1,89 @@
+import csv
+import subprocess
+import sys
+import textwrap
+
+import ml_dtypes
+import numpy as np
+
+import ascend_runner as ar
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = [np.dtype("float32"), np.dtype("float16"), BF16, np.dtype("float64")]
+INTEGERS = [np.dtype(f"{kind}int{bits}") for kind in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES = [*FLOATS, *INTEGERS, np.dtype("bool")]
+
+
+def random_array(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype in FLOATS:
+        return np.asarray(rng.standard_normal(shape)).astype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    return np.asarray(rng.integers(-20 if dtype.kind == "i" else 0, 20, shape)).astype(dtype)
+
+
+def graph_of(function, *arrays):
+    g = ar.Graph("Test")
+    results = function(*(g.input(f"x{i}", a.shape, a.dtype) for i, a in enumerate(arrays)))
+    for index, result in enumerate(results if isinstance(results, list | tuple) else [results]):
+        g.output(f"y{index}", result)
+    return g
+
+
+def evaluate(device, function, *arrays):
+    """Run `function` of graph values on `arrays`. Several results come back as a list."""
+    runner = ar.Runner(graph_of(function, *arrays), device)
+    results = list(runner({f"x{i}": a for i, a in enumerate(arrays)}).values())
+    return results[0] if len(results) == 1 else results
+
+
+def assert_same(actual, expected):
+    expected = np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    wide = np.float64 if actual.dtype in FLOATS else actual.dtype
+    np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide))
+
+
+def assert_close(actual, expected, scale=1.0):
+    """Within the rounding of `actual`'s dtype, for terms of about `scale`."""
+    expected = np.asarray(expected).astype(np.float64)
+    assert actual.shape == expected.shape
+    stored = float(ml_dtypes.finfo(actual.dtype).eps)
+    computed = 1e-14 if actual.dtype == np.float64 else 2e-6
+    np.testing.assert_allclose(
+        actual.astype(np.float64), expected, rtol=stored + computed, atol=computed * scale
+    )
+
+
+def softmax(x, axis=-1):
+    terms = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+def slow_graph():
+    """`y = x @ identity`, so many times over that the caller acts before it ends."""
+    g = ar.Graph("Slow")
+    y = g.input("x", (256, 256), "float32")
+    identity = g.constant("identity", np.eye(256, dtype="float32"))
+    for _ in range(60):
+        y = y @ identity
+    g.output("y", y)
+    return g
+
+
+def steps_of(root):
+    """A dump's step folders, in order."""
+    return sorted(root.glob("atb_dump_data/data/*/*"), key=lambda step: int(step.name))
+
+
+def index_of(step):
+    with (step / "statistic.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
