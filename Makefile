@@ -44,5 +44,5 @@ bench: build
 
 format: $(VENV)/.ready
 	cargo fmt
-	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .

@@ -1,11 +1,10 @@
 """The cost per node of a chain of tiny operators, beside ONNX Runtime with fusion off."""
 
+import ascend_runner as ar
 import numpy as np
 import onnxruntime
 from common import Row, best_seconds
 from onnx import TensorProto, helper, numpy_helper
-
-import ascend_runner as ar
 
 NODES = 1000
 X = np.arange(8, dtype="float32")

@@ -3,9 +3,8 @@
 import importlib
 import sys
 
-from common import Row
-
 from ascend_runner import _native
+from common import Row
 
 BENCHMARKS = ["dispatch", "saving", "decoding"]
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import ascend_runner as ar
 import numpy as np
 from common import Row
 
@@ -29,12 +30,16 @@ def write_files(writer, size, count, root):
         from probe import Probe
 
         save, targets = Probe(root).saver(array, dtype_code=0), names
-    import ascend_runner as ar  # The probe has to be loaded first.
-
-    if writer == "ours":
+    else:
         save, targets = lambda path: ar.save(path, array), paths
     ar.save(Path(root, "sample.bin"), array)
     whole = Path(root, "sample.bin").stat().st_size
+
+    # A virtual machine may give its free memory back to the host. Touching it again then costs
+    # either writer several times more than the writing does, so that is done beforehand.
+    with tempfile.TemporaryFile(dir=root) as scratch:
+        for _ in range(2 * count):
+            scratch.write(array)
 
     start = time.perf_counter()
     for target in targets:

@@ -3,10 +3,9 @@ import subprocess
 import sys
 import textwrap
 
+import ascend_runner as ar
 import ml_dtypes
 import numpy as np
-
-import ascend_runner as ar
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype("float32"), np.dtype("float16"), BF16, np.dtype("float64")]

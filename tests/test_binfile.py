@@ -4,6 +4,7 @@ import os
 import stat
 from pathlib import Path
 
+import ascend_runner as ar
 import ml_dtypes
 import numpy as np
 import probe
@@ -12,8 +13,6 @@ from helpers import DTYPES, index_of, random_array, run_python, steps_of
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
-
-import ascend_runner as ar
 
 # AscendCL's numbers.
 CODES = {
@@ -26,6 +25,12 @@ HEADER = (
     b"$Object.data=0,12\n$End=1\n"
 )
 X = np.arange(6, dtype="float16").reshape(2, 3)
+
+
+def test_bfloat16_loads_in_a_program_that_never_names_it(tmp_path):
+    ar.save(tmp_path / "t.bin", X.astype(ml_dtypes.bfloat16))
+    code = "import sys, ascend_runner as ar; print(ar.load(sys.argv[1]).array.dtype)"
+    assert run_python(code, tmp_path / "t.bin") == "bfloat16\n"
 
 
 def test_the_bytes_of_a_file(tmp_path):
@@ -55,9 +60,8 @@ def write_with_probe(root, files, task):
     code = f"""
         import sys, time
         sys.path.append({str(Path(probe.__file__).parent)!r})
-        import probe
+        import ascend_runner as ar, probe
         writer = probe.Probe(sys.argv[1], {task!r})
-        import ascend_runner as ar
         for index, path in enumerate(sys.argv[2:]):
             t = ar.load(path)
             save = writer.saver(t.array, {CODES}[t.array.dtype.name], 2 if t.format == "ND" else 29)

@@ -2,11 +2,10 @@ import json
 import subprocess
 import sys
 
+import ascend_runner as ar
 import pytest
 from helpers import run_python, steps_of
 from tiny_models import write_model
-
-import ascend_runner as ar
 
 
 def cli(*arguments):
@@ -59,4 +58,4 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
 
 def test_importing_loads_no_optional_library():
     loaded = run_python("import sys, ascend_runner.cli; print(*sys.modules)").split()
-    assert not {"huggingface_hub", "safetensors", "tokenizers", "torch", "onnx"} & set(loaded)
+    assert not {"huggingface_hub", "safetensors", "tokenizers", "torch", "ml_dtypes"} & set(loaded)

@@ -1,11 +1,10 @@
 import json
 
+import ascend_runner as ar
 import numpy as np
 import pytest
-from tiny_models import WORDS, reference_logits, write_model
-
-import ascend_runner as ar
 from ascend_runner.models.text import TextStream
+from tiny_models import WORDS, reference_logits, write_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {

@@ -3,8 +3,10 @@ import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import ascend_runner as ar
 import numpy as np
 import pytest
+from ascend_runner import ops
 from helpers import (
     assert_close,
     assert_same,
@@ -14,9 +16,6 @@ from helpers import (
     run_python,
     steps_of,
 )
-
-import ascend_runner as ar
-from ascend_runner import ops
 
 X = np.random.default_rng(1).standard_normal((4, 8), dtype="float32")
 W = np.random.default_rng(2).standard_normal((8, 8), dtype="float32")
@@ -253,7 +252,7 @@ def test_a_failed_write_raises_and_leaves_no_torn_file(tmp_path, device):
 def test_a_dump_that_cannot_start(tmp_path):
     (tmp_path / "file").touch()
     with (
-        pytest.raises(ar.Error, match="cannot create the folder .*file"),
+        pytest.raises(ar.Error, match=r"cannot create the folder .*file"),
         ar.dump(tmp_path / "file"),
     ):
         pass

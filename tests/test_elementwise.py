@@ -1,21 +1,23 @@
 import itertools
 import math
 
+import ascend_runner as ar
 import numpy as np
 import pytest
+from ascend_runner import ops
 from helpers import BF16, DTYPES, FLOATS, assert_close, assert_same, evaluate, random_array
 from hypothesis import given
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
-
-import ascend_runner as ar
-from ascend_runner import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 erf = np.vectorize(math.erf)
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-6, 80.0, -80.0, 1e4, np.inf, -np.inf, np.nan]
 SMOOTH = {
-    **{name: getattr(np, name) for name in "sqrt exp log sin cos tanh reciprocal".split()},
+    **{
+        name: getattr(np, name)
+        for name in ["sqrt", "exp", "log", "sin", "cos", "tanh", "reciprocal"]
+    },
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),

@@ -1,12 +1,11 @@
 import inspect
 import re
 
+import ascend_runner as ar
 import numpy as np
 import pytest
-from helpers import assert_same
-
-import ascend_runner as ar
 from ascend_runner import ops
+from helpers import assert_same
 
 
 def this_line():

@@ -1,11 +1,10 @@
 import csv
 import itertools
 
+import ascend_runner as ar
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import ascend_runner as ar
 
 
 def height(buffers, offsets):

@@ -1,9 +1,8 @@
+import ascend_runner as ar
 import numpy as np
 import pytest
-from helpers import FLOATS, assert_close, assert_same, evaluate, random_array, softmax
-
-import ascend_runner as ar
 from ascend_runner import ops
+from helpers import FLOATS, assert_close, assert_same, evaluate, random_array, softmax
 
 MATMUL_SHAPES = [
     ((5,), (5,)),

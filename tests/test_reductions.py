@@ -1,9 +1,8 @@
+import ascend_runner as ar
 import numpy as np
 import pytest
-from helpers import DTYPES, FLOATS, assert_close, assert_same, evaluate, random_array, softmax
-
-import ascend_runner as ar
 from ascend_runner import ops
+from helpers import DTYPES, FLOATS, assert_close, assert_same, evaluate, random_array, softmax
 
 AXES = [None, 0, 1, -1, (0, 1), (0, 2), (2, 1), ()]
 

@@ -2,12 +2,11 @@ import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import ascend_runner as ar
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same, random_array, run_python, slow_graph, softmax
-
-import ascend_runner as ar
 from ascend_runner import ops
+from helpers import assert_close, assert_same, random_array, run_python, slow_graph, softmax
 
 WEIGHTS = np.random.default_rng(1).standard_normal((64, 64), dtype="float32") / 8
 
@@ -137,7 +136,7 @@ def test_sizes_past_32_bits_are_planned_without_allocating(device):
 def test_memory_that_cannot_be_had_is_an_error(device):
     g = ar.Graph("G")
     g.output("y", ops.broadcast_to(g.input("x", (), "int8"), 2**60))
-    with pytest.raises(ar.Error, match='output "y": .*out of memory'):
+    with pytest.raises(ar.Error, match=r'output "y": .*out of memory'):
         ar.Runner(g, device)(x=1)
 
 
@@ -157,12 +156,12 @@ def test_numpy_arrays_as_outputs_on_the_cpu(x):
     plan, y = ar.Runner(block()).setup(x=x), np.zeros((8, 64), "float32")
     plan.execute(x=x, outputs={"y": y}, workspace=np.empty(plan.workspace_size, "uint8"))
     assert_close(y, expected(x))
-    with pytest.raises(ar.Error, match='output "y" is written.*share memory with input "x"'):
+    with pytest.raises(ar.Error, match=r'output "y" is written.*share memory with input "x"'):
         plan.execute(x=y, outputs={"y": y})
-    with pytest.raises(ar.Error, match='output "y".*C-contiguous'):
+    with pytest.raises(ar.Error, match=r'output "y".*C-contiguous'):
         plan.execute(x=x, outputs={"y": np.asfortranarray(y)})
     y.flags.writeable = False
-    with pytest.raises(ar.Error, match='output "y".*read-only'):
+    with pytest.raises(ar.Error, match=r'output "y".*read-only'):
         plan.execute(x=x, outputs={"y": y})
 
 

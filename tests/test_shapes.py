@@ -1,12 +1,11 @@
+import ascend_runner as ar
 import numpy as np
 import pytest
+from ascend_runner import ops
 from helpers import DTYPES, assert_same, evaluate, graph_of, random_array
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
-
-import ascend_runner as ar
-from ascend_runner import ops
 
 
 def rearrangements(xp, x):

@@ -1,11 +1,10 @@
+import ascend_runner as ar
 import numpy as np
 import pytest
+from ascend_runner import ops
 from helpers import assert_same, run_python, slow_graph, softmax
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import ascend_runner as ar
-from ascend_runner import ops
 
 WIDTH = 8
 
@@ -182,7 +181,8 @@ def test_queued_runs_share_one_workspace_and_exit_is_clean(device):
         g = ar.Graph("G")
         g.output("y", ar.ops.broadcast_to(g.input("x", (), "int64"), 8 << 20)[:1])
         plan = ar.Runner(g, sys.argv[1]).setup()
-        peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+        status = lambda: open("/proc/self/status").read()
+        peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", status())[1]) << 10
         before = peak()
         runs = [plan.submit(x=number) for number in range(100)]
         assert runs[30].wait()["y"] == 30

@@ -2,11 +2,10 @@ import gc
 import sys
 import weakref
 
+import ascend_runner as ar
 import numpy as np
 import pytest
 from helpers import BF16, DTYPES, assert_same, graph_of, random_array, slow_graph
-
-import ascend_runner as ar
 
 
 class Foreign:
@@ -57,7 +56,7 @@ def test_a_blocked_tensor_carries_its_format_and_built_in_operators_refuse_it(de
         stored.shape,
         (5, 20),
     )
-    with pytest.raises(ar.Error, match="in FRACTAL_NZ, expected .* in ND"):
+    with pytest.raises(ar.Error, match=r"in FRACTAL_NZ, expected .* in ND"):
         ar.Runner(graph_of(lambda x: -x, stored), device)(x0=tensor)
     with pytest.raises(ar.Error, match=r"not how a tensor of shape \[5, 40\] is stored"):
         ar.tensor(stored, device, format="FRACTAL_NZ", logical_shape=(5, 40))

@@ -1,7 +1,6 @@
+import ascend_runner as ar
 import numpy as np
 import pytest
-
-import ascend_runner as ar
 from ascend_runner import ops
 
 
@@ -63,7 +62,7 @@ def test_an_updated_variable_cannot_also_be_an_input(device):
     g = ar.Graph("G")
     ops.assign(g.variable("state", np.ones(2, "float32")), g.input("x", 2, "float32"))
     runner = ar.Runner(g, device)
-    with pytest.raises(ar.Error, match='variable "state" is written.*input "x"'):
+    with pytest.raises(ar.Error, match=r'variable "state" is written.*input "x"'):
         runner(x=runner.variables["state"])
 
 

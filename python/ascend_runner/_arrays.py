@@ -1,10 +1,10 @@
 """From what users pass to the dtypes, arrays and JSON that the engine takes."""
 
+import importlib
 import json
 import reprlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -13,11 +13,13 @@ from ._native import Error, Tensor
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 BOOL: DType = np.dtype(bool)
 
 
 def as_dtype(given: DTypeLike) -> DType:
+    if isinstance(given, str) and given.startswith(("bfloat", "float8")):
+        # It teaches NumPy these names, and takes longer to import than all else together.
+        importlib.import_module("ml_dtypes")
     try:
         # NumPy reads None as float64, which nobody means here.
         if given is not None:
@@ -27,8 +29,12 @@ def as_dtype(given: DTypeLike) -> DType:
     raise Error(f'given dtype {given!r}, expected one such as "float32"')
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.type.__name__ == "bfloat16"
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def as_contiguous(given: Any, expected: DType | None = None) -> Any:

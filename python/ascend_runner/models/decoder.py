@@ -128,12 +128,12 @@ class Decoder:
             yield token, outputs["logits"]
 
     def _chosen(self, outputs: dict[str, Tensor], position: int) -> int:
-        if not np.isfinite(top := outputs["top_logit"].numpy()):
+        if not np.isfinite(top := outputs["top_logit"].numpy()[0]):
             raise Error(
                 f"the logits for position {position} hold {top}: the model has overflowed "
                 f"{self.dtype} or has a bad weight. A dump shows the operator where that starts."
             )
-        return int(outputs["next_token"].numpy())
+        return int(outputs["next_token"].numpy()[0])
 
 
 def generate(

@@ -62,8 +62,9 @@ class _Builder:
             head = embedding if is_tied else self.weight("lm_head.weight", table_shape)
             logits = ops.linear(self.norm(x[-1:], "model.norm"), head).reshape(-1)
             g.output("logits", logits)
-            g.output("next_token", ops.argmax(logits))
-            g.output("top_logit", ops.max(logits))
+            # msprobe cannot read scalars, so the graph has none.
+            g.output("next_token", ops.argmax(logits, keepdims=True))
+            g.output("top_logit", ops.max(logits, keepdims=True))
         self.weights.refuse_unused()
         return g
 
@@ -74,11 +75,12 @@ class _Builder:
         frequencies = g.constant("rope_frequencies", np.tile(self.config.inverse_frequencies, 2))
         angles = positions.astype("float32")[:, None] * frequencies
         cos, sin = ops.cos(angles), ops.sin(angles)
-        if self.dtype != np.float32:
-            cos, sin = cos.astype(self.dtype), sin.astype(self.dtype)
-        context_lens = positions + 1
+        context_lens = positions + np.ones(1, np.int32)
         seq_lens = context_lens[-1:] - positions[:1]
         block_table = ops.broadcast_to(block_ids, ("tokens", "blocks"))
+        # Last, so that the other operators have the same ids in every dtype.
+        if self.dtype != np.float32:
+            cos, sin = cos.astype(self.dtype), sin.astype(self.dtype)
         return _Positions(positions, cos, sin, seq_lens, block_table, context_lens)
 
     def layer(self, x: Value, prefix: str, positions: _Positions) -> Value:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, DType
+from .._arrays import Array, DType, as_dtype
 from .._native import Error, UnsupportedError
 from .files import ModelFiles, read_json, require
 
@@ -41,6 +41,8 @@ class Weights:
             )
         if (stored := tuple(described.get_shape())) != shape:
             raise Error(f"{name} has shape {stored}, but config.json implies {shape}")
+        if described.get_dtype() == "BF16":
+            as_dtype("bfloat16")  # safetensors expects NumPy to know the name.
         with np.errstate(over="ignore"):
             weight: Array = self._shard_of[name].get_tensor(name).astype(self._dtype, copy=False)
         return weight

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays import BFLOAT16, BOOL, DType, as_contiguous
+from .._arrays import BOOL, DType, as_contiguous, is_bfloat16
 from .._native import Error, UnsupportedError
 from ..graph import Graph, caller
 from ..value import Value
@@ -76,24 +76,31 @@ def _prepared(graph: Graph, operands: Sequence[Operand]) -> list[Any]:
     return [x if type(x) in (int, float) else as_value(graph, x) for x in operands]
 
 
+def _names(dtypes: Sequence[object]) -> str:
+    return ", ".join(getattr(dtype, "__name__", str(dtype)) for dtype in dtypes)
+
+
+def _only_bfloat16(prepared: Sequence[object]) -> DType | None:
+    """bfloat16 stays so beside Python numbers, and in matmul. ml_dtypes would often widen it."""
+    dtypes = [x.dtype for x in prepared if isinstance(x, Value)]
+    return dtypes[0] if dtypes and all(map(is_bfloat16, dtypes)) else None
+
+
 def promote_for(ufunc: np.ufunc, *operands: Operand) -> list[Value]:
     """Cast the operands to the dtype in which NumPy would compute `ufunc`."""
     graph = graph_of(*operands)
     prepared = _prepared(graph, operands)
     given = [x.dtype if isinstance(x, Value) else type(x) for x in prepared]
-    # Not every version of ml_dtypes keeps these in bfloat16, and none does for matmul.
-    if (
-        all(x is int or x is float or x == BFLOAT16 for x in given)
-        and "logical" not in ufunc.__name__
-    ):
-        return [cast(graph, x, BFLOAT16) for x in prepared]
-    names = ", ".join(getattr(x, "__name__", str(x)) for x in given)
+    if (half := _only_bfloat16(prepared)) is not None:
+        return [cast(graph, x, half) for x in prepared]
     try:
         *dtypes, _ = ufunc.resolve_dtypes((*given, None))
     except TypeError:
-        raise Error(f"given {names}, for which NumPy does not define it") from None
+        raise Error(f"given {_names(given)}, for which NumPy does not define it") from None
     if len(set(dtypes)) > 1:
-        raise UnsupportedError(f"given {names}, which no one dtype holds exactly; cast one of them")
+        raise UnsupportedError(
+            f"given {_names(given)}, which no one dtype holds exactly; cast one of them"
+        )
     return [cast(graph, x, dtypes[0]) for x in prepared]
 
 
@@ -104,7 +111,8 @@ def promote(*operands: Operand, graph: Graph | None = None) -> list[Value]:
     dtypes = [x.dtype for x in prepared if isinstance(x, Value)]
     numbers = [x for x in prepared if not isinstance(x, Value)]
     try:
-        common = BFLOAT16 if set(dtypes) == {BFLOAT16} else np.result_type(*dtypes, *numbers)
+        half = _only_bfloat16(prepared)
+        common = np.result_type(*dtypes, *numbers) if half is None else half
     except TypeError:
-        raise Error(f"given {', '.join(map(str, dtypes))}, which have no common dtype") from None
+        raise Error(f"given {_names(dtypes)}, which have no common dtype") from None
     return [cast(graph, x, common) for x in prepared]

@@ -37,7 +37,6 @@ impl HostBuffer {
         let skipped = self.as_ptr().align_offset(HUGE_PAGE);
         if let Some(pages) = self.get_mut(skipped..).filter(|pages| pages.len() >= HUGE_PAGE) {
             let len = pages.len() / HUGE_PAGE * HUGE_PAGE;
-            #[cfg(target_os = "linux")]
             // SAFETY: the range is page-aligned and ours, and the advice leaves its contents alone.
             unsafe {
                 libc::madvise(pages.as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE);

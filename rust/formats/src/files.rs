@@ -1,79 +1,109 @@
 //! Files that appear whole or not at all, with the modes that the vendor's tools insist on.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use ar_core::{Error, Result};
-use tempfile::NamedTempFile;
+use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
+use tempfile::{NamedTempFile, TempPath};
 
 const FILE_MODE: u32 = 0o640;
 const FOLDER_MODE: u32 = 0o750;
+const OPEN_FILES: &str = "/proc/self/fd";
+/// From this size, allocating a file's blocks at once is quicker than doing so while writing.
+const RESERVE_FROM: usize = 128 << 10;
 
-/// A file under a hidden name, which is removed unless it is committed.
+/// A file that is not yet under its name, and vanishes unless it is committed.
 pub struct PendingFile {
-    file: NamedTempFile,
+    file: File,
+    /// Only where the file system has no unnamed files, which are quicker and leave no litter.
+    hidden_name: Option<TempPath>,
     target: PathBuf,
+}
+
+fn folder_of(target: &Path) -> &Path {
+    target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn under_hidden_name<T>(
+    target: &Path,
+    create: impl FnMut(&Path) -> io::Result<T>,
+) -> io::Result<(T, TempPath)> {
+    let hidden = tempfile::Builder::new().suffix(".partial").make_in(folder_of(target), create);
+    hidden.map(NamedTempFile::into_parts)
 }
 
 impl PendingFile {
     /// Starts a file of `len` bytes in `target`'s folder, which must exist.
     pub fn create(target: &Path, len: usize) -> Result<Self> {
-        let start = || -> io::Result<_> {
-            let folder = target.parent().ok_or(ErrorKind::InvalidFilename)?;
-            let open = |path: &Path| File::options().write(true).create_new(true).open(path);
-            let file = tempfile::Builder::new().suffix(".partial").make_in(folder, open)?;
-            file.as_file().set_permissions(Permissions::from_mode(FILE_MODE))?;
-            reserve(file.as_file(), len);
-            Ok(file)
+        static CAN_NAME_LATER: LazyLock<bool> = LazyLock::new(|| Path::new(OPEN_FILES).is_dir());
+        Self::open(target, len, *CAN_NAME_LATER).map_err(|cause| Error::io("write", target, cause))
+    }
+
+    fn open(target: &Path, len: usize, prefer_unnamed: bool) -> io::Result<Self> {
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let unnamed = || rustix::fs::open(folder_of(target), flags, Mode::empty()).ok();
+        let (file, hidden_name) = match prefer_unnamed.then(unnamed).flatten() {
+            Some(descriptor) => (File::from(descriptor), None),
+            None => under_hidden_name(target, |path| File::create_new(path))
+                .map(|(file, name)| (file, Some(name)))?,
         };
-        let file = start().map_err(|cause| Error::io("write", target, cause))?;
-        Ok(Self { file, target: target.to_owned() })
+        file.set_permissions(Permissions::from_mode(FILE_MODE))?;
+        if len >= RESERVE_FROM {
+            // A failure is left for the write to report.
+            rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len as u64).ok();
+        }
+        Ok(Self { file, hidden_name, target: target.to_owned() })
     }
 
     pub fn holding(target: &Path, parts: &[&[u8]]) -> Result<Self> {
         let pending = Self::create(target, parts.iter().map(|part| part.len()).sum())?;
-        let mut slices: Vec<_> = parts.iter().map(|part| io::IoSlice::new(part)).collect();
-        let mut rest = &mut slices[..];
-        io::IoSlice::advance_slices(&mut rest, 0);
-        while !rest.is_empty() {
-            match pending.file.as_file().write_vectored(rest) {
-                Ok(0) => return Err(Error::io("write", target, ErrorKind::WriteZero)),
-                Ok(written) => io::IoSlice::advance_slices(&mut rest, written),
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(Error::io("write", target, cause)),
-            }
+        // One call nearly always takes everything. Whatever it leaves is written part by part.
+        let slices: Vec<_> = parts.iter().map(|part| io::IoSlice::new(part)).collect();
+        let written = rustix::io::pwritev(&pending.file, &slices, 0).unwrap_or(0);
+        let mut offset = 0;
+        for part in parts {
+            let done = written.saturating_sub(offset).min(part.len());
+            pending.write_at(offset + done, &part[done..])?;
+            offset += part.len();
         }
         Ok(pending)
     }
 
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let written = self.file.as_file().write_all_at(bytes, offset as u64);
+        let written = self.file.write_all_at(bytes, offset as u64);
         written.map_err(|cause| Error::io("write", &self.target, cause))
     }
 
     /// Gives the file its name, and fails if that is taken.
-    pub fn commit(self) -> Result<()> {
-        let named = self.file.persist_noclobber(&self.target);
-        named.map(drop).map_err(|failure| Error::io("write", &self.target, failure.error))
+    pub fn commit(mut self) -> Result<()> {
+        let named = match self.hidden_name.take() {
+            Some(hidden) => hidden.persist_noclobber(&self.target).map_err(io::Error::from),
+            None => self.link_as(&self.target),
+        };
+        named.map_err(|cause| Error::io("write", &self.target, cause))
     }
 
     /// Gives the file its name. Other hard links to an old file of that name keep their contents.
-    pub fn replace(self) -> Result<()> {
-        let named = self.file.persist(&self.target);
-        named.map(drop).map_err(|failure| Error::io("write", &self.target, failure.error))
+    pub fn replace(mut self) -> Result<()> {
+        let hidden = match self.hidden_name.take() {
+            Some(hidden) => Ok(hidden),
+            None if self.link_as(&self.target).is_ok() => return Ok(()),
+            None => {
+                under_hidden_name(&self.target, |path| self.link_as(path)).map(|(_, name)| name)
+            }
+        };
+        let renamed = hidden.and_then(|hidden| Ok(hidden.persist(&self.target)?));
+        renamed.map_err(|cause| Error::io("write", &self.target, cause))
     }
-}
 
-/// Allocating a large file's blocks at once is quicker than doing so page by page while writing.
-/// A failure is left for the write to report.
-fn reserve(file: &File, len: usize) {
-    #[cfg(target_os = "linux")]
-    if len >= 128 << 10 {
-        use std::os::fd::AsRawFd;
-        // SAFETY: the descriptor is open, and the call touches no memory of ours.
-        unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, len as _) };
+    fn link_as(&self, name: &Path) -> io::Result<()> {
+        let own = format!("{OPEN_FILES}/{}", self.file.as_raw_fd());
+        Ok(rustix::fs::linkat(CWD, own, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
     }
 }
 
@@ -97,9 +127,50 @@ pub fn link_or_copy(source: &Path, target: &Path) -> Result<bool> {
     if fs::hard_link(source, target).is_ok() {
         return Ok(true);
     }
+    copy(source, target).map(|()| false)
+}
+
+fn copy(source: &Path, target: &Path) -> Result<()> {
     let mut pending = PendingFile::create(target, 0)?;
     File::open(source)
-        .and_then(|mut source| io::copy(&mut source, pending.file.as_file_mut()))
+        .and_then(|mut source| io::copy(&mut source, &mut pending.file))
         .map_err(|cause| Error::io("write", target, cause))?;
-    pending.commit().map(|()| false)
+    pending.commit()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_kinds_of_pending_file_appear_whole_and_leave_nothing_behind() {
+        for unnamed in [true, false] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("file");
+            let pending = |text: &[u8]| {
+                let file = PendingFile::open(&path, text.len(), unnamed).unwrap();
+                file.write_at(0, text).map(|()| file).unwrap()
+            };
+            let first = pending(b"first");
+            assert!(!path.exists());
+            first.commit().unwrap();
+            drop(pending(b"dropped"));
+            assert!(pending(b"refused").commit().is_err());
+            assert_eq!(fs::read(&path).unwrap(), b"first");
+            pending(b"second").replace().unwrap();
+            assert_eq!(fs::read(&path).unwrap(), b"second");
+            assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o640);
+            assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        }
+    }
+
+    #[test]
+    fn a_copy_stands_in_for_a_link_and_overwrites_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let [source, target] = ["source", "target"].map(|name| folder.path().join(name));
+        fs::write(&source, b"weights").unwrap();
+        copy(&source, &target).unwrap();
+        assert_eq!(fs::read(&target).unwrap(), b"weights");
+        assert!(link_or_copy(&source, &target).is_err());
+    }
 }

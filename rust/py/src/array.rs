@@ -14,30 +14,38 @@ use pyo3::sync::PyOnceLock;
 use crate::arguments::{Object, unexpected};
 use crate::error::Result;
 
-fn descriptors(py: Python<'_>) -> PyResult<&[Py<PyArrayDescr>]> {
-    static ALL: PyOnceLock<Vec<Py<PyArrayDescr>>> = PyOnceLock::new();
-    let all = ALL.get_or_try_init(py, || {
-        // It teaches NumPy the names of bfloat16 and the float8 types.
-        py.import("ml_dtypes")?;
-        DType::ALL
-            .iter()
-            .map(|dtype| Ok(PyArrayDescr::new(py, dtype.name())?.unbind()))
-            .collect::<PyResult<_>>()
-    })?;
-    Ok(all)
+/// Filled on first use, because the types that NumPy lacks need a slow import.
+static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] =
+    [const { PyOnceLock::new() }; DType::ALL.len()];
+
+fn as_dtype<'py>(
+    py: Python<'py>,
+    given: impl IntoPyObject<'py>,
+) -> PyResult<Bound<'py, PyArrayDescr>> {
+    Ok(py.import("ascend_runner._arrays")?.call_method1("as_dtype", (given,))?.cast_into()?)
 }
 
 pub fn to_numpy_dtype(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
-    Ok(descriptors(py)?[dtype as usize].bind(py).clone())
+    let find = || as_dtype(py, dtype.name()).map(Bound::unbind);
+    Ok(DESCRIPTORS[dtype as usize].get_or_try_init(py, find)?.bind(py).clone())
 }
 
 pub fn from_numpy_dtype(given: &Bound<PyArrayDescr>) -> Result<DType> {
     let py = given.py();
-    match descriptors(py)?.iter().position(|known| known.bind(py).num() == given.num()) {
-        Some(index) => Ok(DType::ALL[index]),
-        // Some types have two numbers, such as long and long long.
-        None => Ok(given.getattr("name")?.extract::<String>()?.parse()?),
+    let is_given = |known: &PyOnceLock<Py<PyArrayDescr>>| {
+        known.get(py).is_some_and(|known| known.bind(py).num() == given.num())
+    };
+    if let Some(index) = DESCRIPTORS.iter().position(is_given) {
+        return Ok(DType::ALL[index]);
     }
+    let dtype = given.getattr("name")?.extract::<String>()?.parse()?;
+    to_numpy_dtype(py, dtype)?;
+    Ok(dtype)
+}
+
+/// A dtype as users write it.
+pub fn dtype_named(given: &Object) -> Result<DType> {
+    from_numpy_dtype(&as_dtype(given.py(), given)?)
 }
 
 /// Row-major, aligned host memory that a Python object owns.

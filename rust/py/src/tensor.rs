@@ -3,8 +3,8 @@ use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 
-use crate::arguments::{self, Object, extract, unexpected};
-use crate::array::{HostArray, copy_to_numpy, from_numpy_dtype, to_numpy_dtype};
+use crate::arguments::{self, Object, extract};
+use crate::array::{HostArray, copy_to_numpy, dtype_named, to_numpy_dtype};
 use crate::error::Result;
 use crate::{device, dlpack};
 
@@ -148,9 +148,7 @@ pub fn tensor(
 #[pyfunction]
 #[pyo3(signature = (shape, dtype, device=None))]
 pub fn empty(shape: &Object, dtype: &Object, device: Option<&Object>) -> Result<Tensor> {
-    let descr = PyArrayDescr::new(dtype.py(), dtype)
-        .map_err(|_| unexpected(dtype, "dtype", "a NumPy dtype"))?;
-    let desc = TensorDesc::new(from_numpy_dtype(&descr)?, &arguments::shape(shape, "shape")?)?;
+    let desc = TensorDesc::new(dtype_named(dtype)?, &arguments::shape(shape, "shape")?)?;
     let device = device::open(device)?;
     Ok(Tensor(shape.py().detach(|| ar_runtime::Tensor::empty(&device, desc))?))
 }
