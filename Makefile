@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: build demo test lint bench format
+.PHONY: build sim demo test lint bench format
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -19,6 +19,14 @@ $(VENV)/.ready: pyproject.toml
 
 build: $(VENV)/.ready
 	$(BIN)/maturin develop --locked --extras models
+
+# One library under each of AscendCL's file names. It is for tests, and is not in the wheel.
+sim:
+	cargo build --locked --release --package ar-acl-sim
+	mkdir -p target/sim/lib64
+	install $(or $(CARGO_TARGET_DIR),target)/release/libacl_sim.so target/sim/lib64/libacl_rt.so
+	for name in nnopbase opapi_math opapi_nn opapi_transformer; do \
+		ln -sf libacl_rt.so target/sim/lib64/lib$$name.so; done
 
 demo: build
 	rm -rf build/demo-dump
@@ -33,11 +41,11 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest ascend_runner._native
 
-test: lint
+test: lint sim
 	cargo test --locked
 	$(BIN)/pytest
 
-bench: build
+bench: build sim
 	$(BIN)/pip install --quiet --group bench
 	cargo bench --locked
 	$(BIN)/python benches/run.py

@@ -1,7 +1,10 @@
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+import simulator
+from ascend_runner import _native
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -14,9 +17,37 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", params=["cpu"])
-def device(request):
-    return request.param
+os.environ["ASCEND_HOME_PATH"] = str(simulator.ROOT)
+
+# Where the order of streams matters, the simulator runs under several seeds.
+SEEDED = {"test_runner", "test_streams", "test_variables", "test_tensors", "test_dump"}
+NPU_ONLY = {"test_npu_launch", "test_npu_faults"}
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        module = metafunc.module.__name__
+        seeds = [1, 2, 3] if module in SEEDED | NPU_ONLY else [1]
+        params = seeds if module in NPU_ONLY else [None, *seeds]
+        ids = [f"sim{seed}" if seed else "cpu" for seed in params]
+        metafunc.parametrize("device", params, ids=ids, indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    if request.param is None:
+        return "cpu"
+    simulator.set("seed", request.param)
+    monkeypatch.setenv("ACL_SIM", f"seed={request.param}")
+    return "npu:0"
+
+
+@pytest.fixture(autouse=True)
+def _nothing_undefined():
+    yield
+    simulator.reset()
+    _native.drain()
+    assert simulator.take_violations() == []
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import csv
+import re
 import subprocess
 import sys
 import textwrap
@@ -6,11 +7,19 @@ import textwrap
 import ascend_runner as ar
 import ml_dtypes
 import numpy as np
+import pytest
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype("float32"), np.dtype("float16"), BF16, np.dtype("float64")]
 INTEGERS = [np.dtype(f"{kind}int{bits}") for kind in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES = [*FLOATS, *INTEGERS, np.dtype("bool")]
+
+# All that the npu device may refuse.
+ACLNN_LACKS = re.compile(
+    r"aclnn(Matmul|Addmm|Tanh|Sigmoid|Silu|GeluV2|LayerNorm|RmsNorm) does not take float64"
+    r"|aclnn((Ge|Gt|Le|Lt|RemainderTensor)Tensor|M(ax|in)imum|Am(ax|in)|ArgM(ax|in)|FloorDivide) does not take uint64"
+    r"|aclnnMatmul does not take u?int"
+)
 
 
 def random_array(rng, shape, dtype):
@@ -33,7 +42,12 @@ def graph_of(function, *arrays):
 def evaluate(device, function, *arrays):
     """Run `function` of graph values on `arrays`. Several results come back as a list."""
     runner = ar.Runner(graph_of(function, *arrays), device)
-    results = list(runner({f"x{i}": a for i, a in enumerate(arrays)}).values())
+    try:
+        results = list(runner({f"x{i}": a for i, a in enumerate(arrays)}).values())
+    except ar.UnsupportedError as error:
+        if ACLNN_LACKS.search(str(error)):
+            pytest.skip("aclnn lacks this dtype, and it is refused by name")
+        raise
     return results[0] if len(results) == 1 else results
 
 

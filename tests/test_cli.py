@@ -41,6 +41,7 @@ def test_generate_prints_text_or_json(model, tmp_path, device):
         (["--prompt", "w1", "--dtype", "int8"], "int8"),
         (["--prompt", "w1", "--max-new-tokens", 10**30], "max_position_embeddings"),
         (["--prompt", "w1", "--dump", __file__], "cannot create the folder"),
+        (["--prompt", "w1", "--dump", ""], "cannot dump into"),
         ([], "--prompt"),
     ],
 )

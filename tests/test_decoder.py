@@ -3,7 +3,8 @@ import json
 import ascend_runner as ar
 import numpy as np
 import pytest
-from ascend_runner.models.text import TextStream
+from ascend_runner.models.files import ModelFiles
+from ascend_runner.models.text import TextStream, Tokenizer
 from tiny_models import WORDS, reference_logits, write_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -123,12 +124,9 @@ def test_a_damaged_or_missing_file_is_named(tmp_path, name):
         ar.Decoder(tmp_path)
 
 
-@pytest.fixture(scope="module")
-def smollm2(device):
-    return ar.Decoder(SMOLLM2, device=device)
-
-
-def test_smollm2_equals_transformers(shared, smollm2):
+@pytest.mark.parametrize(("capture", "reuse"), [(True, True), (False, True), (False, False)])
+def test_smollm2_equals_transformers(shared, device, capture, reuse):
+    smollm2 = ar.Decoder(SMOLLM2, device=device, capture=capture, reuse_executors=reuse)
     for case in json.loads((shared / "samples/smollm2.json").read_text())["cases"]:
         result = smollm2.generate(case["prompt"], len(case["token_ids"]))
         assert [getattr(result, key) for key in ("prompt_ids", "token_ids", "text")] == [
@@ -150,9 +148,10 @@ def test_smollm2_makes_sense_and_packs_its_intermediates(device, dtype):
         assert plan.intermediate_size <= 1.05 * plan.lower_bound
 
 
-def test_streamed_text_never_splits_a_character(smollm2):
+def test_streamed_text_never_splits_a_character():
+    tokenizer = Tokenizer(ModelFiles(SMOLLM2))
     text = " 昇腾 🙂 naïve"
-    stream = TextStream(smollm2.tokenizer, smollm2.tokenizer.encode("Say"))
-    pieces = [stream.add(token) for token in smollm2.tokenizer.encode(text)]
+    stream = TextStream(tokenizer, tokenizer.encode("Say"))
+    pieces = [stream.add(token) for token in tokenizer.encode(text)]
     assert "" in pieces
     assert "".join(pieces) + stream.rest() == text

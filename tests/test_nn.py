@@ -28,6 +28,14 @@ def test_matmul(device, rng, dtype, shapes):
     assert_close(actual, x.astype("float64") @ y.astype("float64"), scale=30)
 
 
+@pytest.mark.parametrize("columns", [1, 3])
+def test_long_products_do_not_drift(rng, columns):
+    x, y = rng.random(3_000_001, "float32"), rng.random((3_000_001, columns), "float32")
+    np.testing.assert_allclose(
+        evaluate("cpu", ops.matmul, x, y), x.astype("float64") @ y, rtol=1e-6
+    )
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int32", "uint64", "bool"])
 def test_integer_matmul_wraps_as_in_numpy(device, rng, dtype):
     x, y = random_array(rng, (6, 9), dtype), random_array(rng, (9, 4), dtype)

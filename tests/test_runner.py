@@ -77,6 +77,16 @@ def test_bad_inputs_are_named(runner, inputs, message):
         runner(inputs)
 
 
+def test_python_numbers_are_converted_exactly_or_refused():
+    g = ar.Graph("G")
+    g.output("y", g.input("x", (1, "n"), "uint64") + g.input("small", (1, "n"), "uint8"))
+    runner = ar.Runner(g)
+    assert runner(small=[[1, 1]], x=[[2**64 - 2, 1]])["y"].tolist() == [[2**64 - 1, 2]]
+    for small in ([[300]], [np.array([300])], [[-1]]):
+        with pytest.raises(ar.Error, match=r'"small".*uint8 values'):
+            runner(x=[[1]], small=small)
+
+
 def test_a_named_dimension_is_equal_everywhere(device):
     g = ar.Graph("G")
     g.output("z", g.input("x", "n", "int32") + g.input("y", "n", "int32"))
@@ -111,13 +121,14 @@ def test_setup_plans_and_runs_nothing(runner, x):
         assert_close(plan.execute(x=x)["y"], expected(x))
 
 
-def test_streams_have_scratch_of_their_own(device):
+def test_streams_have_scratch_of_their_own():
+    """The CPU widens the left operand of a float16 product into scratch."""
     g = ar.Graph("G")
     for stream, depth in [(0, 500), (2, 700), (0, 100)]:
         x = g.input(f"x{depth}", (1, depth), "float16")
         with g.stream(stream):
             g.output(f"y{depth}", x @ x.reshape(-1, 1))
-    plan = ar.Runner(g, device).setup()
+    plan = ar.Runner(g).setup()
     assert plan.stream_sizes == [2048, 0, 3072]
     assert plan.stream_offsets == [0, 2048, 2048]
     assert plan.tasks[1].args[-1] == ("scratch", "workspace", 2048, 2800)

@@ -175,12 +175,36 @@ def test_two_imports_of_one_array_are_ordered_too(ones):
     assert_same(ar.Runner(g)(x=ar.from_dlpack(memory))["y"].numpy(), -ones)
 
 
-def test_queued_runs_share_one_workspace_and_exit_is_clean(device):
+def test_exit_with_runs_in_flight_is_clean(device):
     code = """
-        import re, sys, ascend_runner as ar
+        import sys, numpy as np, ascend_runner as ar
+        g = ar.Graph("G")
+        x = g.input("x", (300, 300), "float32")
+        g.output("y", x @ x @ x)
+        plan = ar.Runner(g, sys.argv[1]).setup()
+        runs = [plan.submit(x=np.eye(300, dtype="float32")) for _ in range(30)]
+    """
+    assert run_python(code, device) == ""
+
+
+def test_an_array_that_a_run_writes_is_read_after_it(ones):
+    plan = ar.Runner(slow_graph()).setup()
+    for read in (
+        lambda a: ar.tensor(a).numpy(),
+        lambda a: ar.tensor(a.T).numpy(),
+        lambda a: plan.submit(x=a).wait()["y"],
+    ):
+        memory = np.zeros_like(ones)
+        plan.submit(x=ones, outputs={"y": memory})
+        assert_same(read(memory), ones)
+
+
+def test_queued_runs_share_one_workspace():
+    code = """
+        import re, ascend_runner as ar
         g = ar.Graph("G")
         g.output("y", ar.ops.broadcast_to(g.input("x", (), "int64"), 8 << 20)[:1])
-        plan = ar.Runner(g, sys.argv[1]).setup()
+        plan = ar.Runner(g).setup()
         status = lambda: open("/proc/self/status").read()
         peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", status())[1]) << 10
         before = peak()
@@ -188,4 +212,4 @@ def test_queued_runs_share_one_workspace_and_exit_is_clean(device):
         assert runs[30].wait()["y"] == 30
         print((peak() - before) / plan.workspace_size)
     """
-    assert 0.5 < float(run_python(code, device)) < 2
+    assert 0.5 < float(run_python(code)) < 2

@@ -58,6 +58,9 @@ def test_a_blocked_tensor_carries_its_format_and_built_in_operators_refuse_it(de
     )
     with pytest.raises(ar.Error, match=r"in FRACTAL_NZ, expected .* in ND"):
         ar.Runner(graph_of(lambda x: -x, stored), device)(x0=tensor)
+    for use in (ar.empty(stored.shape, "float16").copy_from, lambda t: ar.Graph().constant("w", t)):
+        with pytest.raises(ar.Error, match="in FRACTAL_NZ, expected"):
+            use(tensor)
     with pytest.raises(ar.Error, match=r"not how a tensor of shape \[5, 40\] is stored"):
         ar.tensor(stored, device, format="FRACTAL_NZ", logical_shape=(5, 40))
 

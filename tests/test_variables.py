@@ -58,6 +58,18 @@ def test_a_view_of_a_variable_sees_updates_and_a_copy_does_not(device):
     assert (outputs["view"].tolist(), outputs["copy"].tolist()) == ([[7, 7]], [1, 1])
 
 
+def test_indexing_a_variable_copies_it_and_updates_keep_its_dtype(device):
+    g = ar.Graph("G")
+    state = g.variable("state", np.ones(2, "float16"))
+    whole = state[:]
+    whole *= 5
+    state += np.ones(2, "float32")
+    g.output("whole", whole)
+    g.output("state", state)
+    outputs = ar.Runner(g, device)()
+    assert (outputs["whole"].tolist(), outputs["state"].tolist()) == ([5, 5], [2, 2])
+
+
 def test_an_updated_variable_cannot_also_be_an_input(device):
     g = ar.Graph("G")
     ops.assign(g.variable("state", np.ones(2, "float32")), g.input("x", 2, "float32"))

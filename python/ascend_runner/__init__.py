@@ -15,6 +15,7 @@ from ._native import (
     tensor,
 )
 from .binfile import StoredTensor, load, save
+from .diagnosis import Diagnosis, doctor
 from .dumping import Dump, dump
 from .graph import Graph
 from .models import Decoder, Generation, generate
@@ -24,6 +25,7 @@ from .value import Value
 __all__ = [
     "Binding",
     "Decoder",
+    "Diagnosis",
     "Dump",
     "Error",
     "Generation",
@@ -39,6 +41,7 @@ __all__ = [
     "UnsupportedError",
     "Value",
     "__version__",
+    "doctor",
     "dump",
     "empty",
     "from_dlpack",

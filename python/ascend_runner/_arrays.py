@@ -50,10 +50,10 @@ def as_contiguous(given: Any, expected: DType | None = None) -> Any:
         return given.detach().contiguous() if hasattr(given, "detach") else given
     try:
         array = np.asarray(given)
-        if array.dtype.kind in "OSUMm":
-            raise TypeError("they are not numbers")
         if expected is not None and not hasattr(given, "dtype"):
             array = _narrow(given, array, expected)
+        if array.dtype.kind in "OSUMm":
+            raise TypeError("they are not numbers")
     except (TypeError, ValueError, OverflowError) as error:
         wanted = "an array" if expected is None else f"{expected} values"
         raise Error(f"given {reprlib.repr(given)}, expected {wanted}: {error}") from None
@@ -62,11 +62,21 @@ def as_contiguous(given: Any, expected: DType | None = None) -> Any:
 
 
 def _narrow(given: Any, array: Array, expected: DType) -> Array:
+    if array.dtype.kind in "fO" and array.size and expected != BOOL:
+        # Integers past int64 look like floats or objects to NumPy.
+        items = np.asarray(given, object)
+        if all(type(item) is int for item in items.flat):
+            return items.astype(np.float64 if is_float(expected) else expected).astype(expected)
     kinds = "biuf" if is_float(expected) else "b" if expected == BOOL else "biu"
-    if array.size and array.dtype.kind not in kinds:
-        raise TypeError(f"they are {array.dtype}")
+    if array.size and ("f" if is_float(array.dtype) else array.dtype.kind) not in kinds:
+        raise TypeError(
+            "they are not numbers" if array.dtype.kind in "OSU" else f"they are {array.dtype}"
+        )
     with np.errstate(over="ignore"):
-        return array.astype(expected) if is_float(expected) else np.asarray(given, expected)
+        narrowed = array.astype(expected)
+    if not is_float(expected) and (narrowed != array).any():
+        raise OverflowError("they are out of its range")
+    return narrowed
 
 
 def to_json(params: object) -> str:

@@ -28,8 +28,10 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "align",
+    "drain",
     "empty",
     "from_dlpack",
+    "inspect_npu",
     "load",
     "pack",
     "save",
@@ -105,7 +107,14 @@ class Graph:
 @disjoint_base
 class Runner:
     def __new__(
-        cls, graph: Graph, device: str, reuse_memory: bool, cache_size: int, sync_each_node: bool
+        cls,
+        graph: Graph,
+        device: str,
+        reuse_memory: bool,
+        cache_size: int,
+        sync_each_node: bool,
+        capture: bool,
+        reuse_executors: bool,
     ) -> Self: ...
     def __call__(
         self, inputs: _Tensors | None = None, /, **named: ArrayLike | Tensor
@@ -218,6 +227,8 @@ class Dump:
 def save(path: _Path, value: ArrayLike | Tensor, format: str) -> None: ...
 def load(path: _Path) -> tuple[NDArray[Any], str]: ...
 def to_logical(stored: NDArray[Any], format: str, shape: _Shape | None) -> NDArray[Any]: ...
+def inspect_npu(name: str) -> dict[str, Any]: ...
+def drain() -> None: ...
 def align(size: int) -> int: ...
 def stream_offsets(sizes: Iterable[int]) -> list[int]: ...
 def pack(buffers: Iterable[Sequence[int]], seconds: float | None = None) -> list[int]: ...

@@ -1,20 +1,32 @@
 """The `ascend-runner` command. Results go to standard output, and messages to standard error."""
 
 import json
+import os
 import sys
 from contextlib import nullcontext
-from pathlib import Path
+from dataclasses import asdict
+from typing import Any
 
 import click
 
 import ascend_runner as ar
 
-# Status 1 is kept for "a difference or fault was found".
+FAULT_FOUND = 1
 NOT_DONE = 2
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # click would exit with 1, which here means that a fault was found.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return NOT_DONE
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(ar.__version__, prog_name="ascend-runner")
 def commands() -> None:
     """Run operator graphs for Huawei Ascend NPUs, and find the operator that went wrong."""
@@ -31,7 +43,11 @@ def commands() -> None:
     show_default=True,
 )
 @click.option("--device", default="cpu", show_default=True)
-@click.option("--dump", type=click.Path(path_type=Path), metavar="DIR", help="Dump every operator.")
+@click.option("--capture/--no-capture", default=True, help="Replay recorded launches on an NPU.")
+@click.option(
+    "--reuse-executors/--no-reuse-executors", default=True, help="Keep aclnn executors on an NPU."
+)
+@click.option("--dump", type=click.Path(), metavar="DIR", help="Dump every operator.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end.")
 def generate(
     model: str,
@@ -39,14 +55,21 @@ def generate(
     max_new_tokens: int,
     dtype: str,
     device: str,
-    dump: Path | None,
+    dump: str | None,
     as_json: bool,
+    **runner_options: bool,
 ) -> None:
     """Continue a text greedily with a Llama-family MODEL: a Hugging Face name or a folder."""
     on_text = None if as_json else lambda text: click.echo(text, nl=False, color=True)
-    with ar.dump(dump) if dump else nullcontext() as dumped:
+    with nullcontext() if dump is None else ar.dump(dump) as dumped:
         result = ar.generate(
-            model, prompt, max_new_tokens, dtype=dtype, device=device, on_text=on_text
+            model,
+            prompt,
+            max_new_tokens,
+            dtype=dtype,
+            device=device,
+            on_text=on_text,
+            **runner_options,
         )
         if not as_json:
             click.echo()
@@ -59,6 +82,19 @@ def generate(
         click.echo(
             f"dumped {dumped.tensors} tensors of {dumped.runs} steps ({size}) into {dump}", err=True
         )
+
+
+@commands.command()
+@click.option("--device", default="npu:0", show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def doctor(device: str, as_json: bool) -> int:
+    """Diagnose the CANN installation, and test each operator against the CPU device."""
+    diagnosis = ar.doctor(device)
+    click.echo(json.dumps(asdict(diagnosis)) if as_json else diagnosis.report())
+    verdicts = {check.verdict for check in diagnosis.checks}
+    if verdicts & {"differs", "failed"}:
+        return FAULT_FOUND
+    return NOT_DONE if diagnosis.problem or "refused" in verdicts else 0
 
 
 def main() -> None:

@@ -31,13 +31,17 @@ def dump(path: str | PathLike[str], *, staging_bytes: int = 64 << 20) -> Iterato
     """
     session = _native.Dump(path, staging_bytes)
     result = Dump(Path(path))
+
+    def finish() -> None:
+        result.runs, result.tensors, result.bytes, result.peak_staging_bytes = session.finish()
+
     try:
         yield result
     except BaseException as raised:
         try:
-            session.finish()
+            finish()
         except Error as failure:
             if str(failure) != str(raised):
                 raised.add_note(str(failure))
         raise
-    result.runs, result.tensors, result.bytes, result.peak_staging_bytes = session.finish()
+    finish()

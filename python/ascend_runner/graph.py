@@ -42,7 +42,7 @@ def _naming(kind: str, name: str) -> Iterator[None]:
 
 
 def _shape_json(shape: Sequence[int | str] | int) -> str:
-    return to_json([shape] if isinstance(shape, int | str) else shape)
+    return to_json([shape] if isinstance(shape, int | str | np.integer) else shape)
 
 
 class Graph:

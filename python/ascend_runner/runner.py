@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from ._arrays import to_json
 from ._native import Error, Tensor
 from .graph import Graph
 from .value import Value
+
+atexit.register(_native.drain)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ class Runner(_native.Runner):
 
     With `reuse_memory` off, every intermediate has memory of its own. `cache_size` bounds the
     number of plans kept. `sync_each_node` is for debugging: nodes run one at a time in program
-    order, and even `submit` raises at the one that fails.
+    order, and even `submit` raises at the one that fails. `capture` and `reuse_executors` let an NPU
+    replay recorded launches and keep aclnn executors; they never change results.
     """
 
     _graph: _native.Graph
@@ -71,11 +75,14 @@ class Runner(_native.Runner):
         reuse_memory: bool = True,
         cache_size: int = 64,
         sync_each_node: bool = False,
+        capture: bool = True,
+        reuse_executors: bool = True,
     ) -> Self:
         if not isinstance(graph, Graph):
             raise Error(f"given a {type(graph).__name__}, expected a Graph")
         options = (bool(reuse_memory), cache_size, bool(sync_each_node))
-        self = super().__new__(cls, graph._core, device, *options)
+        shortcuts = (bool(capture), bool(reuse_executors))
+        self = super().__new__(cls, graph._core, device, *options, *shortcuts)
         self._graph = graph._core
         return self
 
@@ -118,7 +125,9 @@ class Runner(_native.Runner):
     def _find(self, node: Value | Node | str) -> int:
         if isinstance(node, Value):
             if node._node is None or node.graph._core is not self._graph:
-                raise Error(f"given {node!r}, expected the result of an operator of {self.name}")
+                raise Error(
+                    f"given {node!r}, expected the result of a single operator of {self.name}"
+                )
             return node._node
         wanted = node.name if isinstance(node, Node) else node
         for index, facts in enumerate(self._nodes()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from ._arrays import DType
@@ -39,7 +40,10 @@ def _augmented(name: str) -> Callable[[Value, Any], Value]:
 
     def method(self: Value, other: Any) -> Value:
         result = _op(name)(self, other)
-        return _op("assign")(self, result) if self.graph._core.is_variable(self._index) else result
+        if not self.graph._core.is_variable(self._index):
+            return result
+        narrows = result.dtype != self.dtype and np.can_cast(result.dtype, self.dtype, "same_kind")
+        return _op("assign")(self, result.astype(self.dtype) if narrows else result)
 
     return method
 

@@ -113,7 +113,7 @@ def _field(raw: dict[str, Any], key: str, kind: type[T], default: T | None = Non
     if kind is bool and isinstance(value, bool):
         return kind(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if kind is not bool and is_number and 0 < value < math.inf and kind(value) == value:
+    if kind is not bool and is_number and 0 < value < 2**63 and kind(value) == value:
         return kind(value)
     expected = {bool: "true or false", int: "a positive integer", float: "a positive number"}[kind]
     raise Error(f"{key} is {'missing' if value is None else repr(value)}, expected {expected}")

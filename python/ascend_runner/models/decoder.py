@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -37,20 +37,31 @@ class Generation:
 
 
 class Decoder:
-    """A Llama, Mistral or Qwen2 model, from a folder or by its Hugging Face name."""
+    """A Llama, Mistral or Qwen2 model, from a folder or by its Hugging Face name.
+
+    Further keyword arguments go to its `Runner`.
+    """
 
     def __init__(
-        self, model: str | PathLike[str], *, dtype: DTypeLike = "float32", device: str = "cpu"
+        self,
+        model: str | PathLike[str],
+        *,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+        **runner_options: Any,
     ) -> None:
         self.dtype = as_dtype(dtype)
         if self.dtype.name not in DTYPES:
             raise UnsupportedError(f"dtype: given {self.dtype}, expected one of {DTYPES}")
-        empty(0, self.dtype, device)  # Refuses an absent device before any download.
+        # This refuses an absent device before any download, and keeps it open meanwhile.
+        _opened = empty(0, self.dtype, device)
         files = ModelFiles(model)
         self.config = Config.read(files)
         self.tokenizer = Tokenizer(files)
         self.runner = Runner(
-            llama.build(self.config, Weights(files, self.dtype), self.dtype), device
+            llama.build(self.config, Weights(files, self.dtype), self.dtype),
+            device,
+            **runner_options,
         )
         self._binding_lock = threading.Lock()
 
@@ -144,7 +155,8 @@ def generate(
     dtype: DTypeLike = "float32",
     device: str = "cpu",
     on_text: Callable[[str], object] | None = None,
+    **runner_options: Any,
 ) -> Generation:
     """Load `model` and continue `prompt` greedily."""
-    decoder = Decoder(model, dtype=dtype, device=device)
+    decoder = Decoder(model, dtype=dtype, device=device, **runner_options)
     return decoder.generate(prompt, max_new_tokens, on_text=on_text)

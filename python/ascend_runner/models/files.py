@@ -24,8 +24,11 @@ class ModelFiles:
         if not isinstance(model, str | PathLike):
             raise Error(f"model: given {model!r}, expected a folder or a Hugging Face name")
         self.name = str(model)
-        folder = Path(model).expanduser()
-        self._folder = folder if folder.is_dir() else None
+        try:
+            folder = Path(model).expanduser()
+            self._folder = folder if folder.is_dir() else None
+        except (OSError, RuntimeError) as error:
+            raise Error(f"cannot open the model {model}: {error}") from None
         is_path = not isinstance(model, str) or model.startswith((".", "/", "~"))
         if not self._folder and (is_path or folder.exists()):
             raise Error(f"{model} is not a folder; expected one with config.json and the weights")

@@ -20,6 +20,8 @@ def _axis(axis: int, rank: int) -> int:
 
 
 def _dims(shape: Sequence[int | str] | int | str) -> object:
+    if isinstance(shape, list | tuple) and any(dim is None for dim in shape):
+        raise Error(f"given the shape {shape}; for a length that only setup can tell, give -1")
     return [shape] if isinstance(shape, int | str | np.integer) else shape
 
 
@@ -34,6 +36,8 @@ def index_value(x: Operand, indices: Operand) -> Value:
     graph = graph_of(x, indices)
     is_empty_list = isinstance(indices, list) and not indices
     value = as_value(graph, indices, _INT64 if is_empty_list else None)
+    if value.dtype.kind == "b":
+        raise UnsupportedError("given bool indices; selecting by a mask is not implemented")
     if value.dtype.kind not in "iu":
         raise Error(f"given {value.dtype} indices, expected integers")
     return value if value.dtype == np.int32 else cast(graph, value, _INT64)
@@ -78,13 +82,17 @@ def broadcast_to(x: Value, shape: Sequence[int | str] | int) -> Value:
 
 
 @operator
-def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
+def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Value:
+    if axis is None:
+        return concatenate([reshape(part, -1) for part in _parts(arrays)])
     return apply("Concat", *_parts(arrays), axis=axis)
 
 
 @operator
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Value:
-    return concatenate([expand_dims(part, axis) for part in _parts(arrays)], axis)
+    stacked = concatenate([expand_dims(part, axis) for part in _parts(arrays)], axis)
+    # Without its node, so that `set_params` cannot take the concatenation's axis for this one.
+    return Value(stacked.graph, stacked._index)
 
 
 @operator
@@ -92,6 +100,7 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     """Split into that many equal parts, which needs a static axis, or at those positions."""
     axis = _axis(axis, value_of(x).ndim)
     cuts: Any = indices_or_sections
+    cuts = cuts.tolist() if isinstance(cuts, np.ndarray) else cuts
     if isinstance(cuts, int | np.integer):
         length = x.shape[axis]
         if not isinstance(length, int):
@@ -99,7 +108,7 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
         if cuts < 1 or length % cuts:
             raise Error(f"an axis of {length} does not split into {cuts} equal parts")
         cuts = [length // cuts * part for part in range(1, cuts)]
-    if not isinstance(cuts, list | tuple | range | np.ndarray):
+    if not isinstance(cuts, list | tuple | range):
         raise Error(f"given {cuts!r}, expected a number of parts or a list of positions")
     leading = (slice(None),) * axis
     return [getitem(x, (*leading, slice(*ends))) for ends in pairwise([None, *cuts, None])]
@@ -134,6 +143,8 @@ def getitem(x: Value, key: Any) -> Value:
     slices = [[None, None, 1] if axis in arrays else _axis_slice(k) for axis, k in enumerate(along)]
     if any(taken != [None, None, 1] for taken in slices):
         x = apply("Slice", x, slices=slices)
+    elif not arrays and x.graph._core.is_variable(x._index):
+        x = apply("Duplicate", x)
     if arrays:
         return take(x, along[arrays[0]], arrays[0])
     kept = [k for k in keys if not _is_integer(k)]

@@ -23,6 +23,11 @@ pub trait Device: Send + Sync {
     /// Whether device addresses are host addresses, so that host memory needs no copy.
     fn shares_host_memory(&self) -> bool;
 
+    /// What the user should know of this device, such as features that it lacks. Told only once.
+    fn take_notes(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Memory of `len` bytes, aligned to 64 and padded as the device needs.
     fn allocate(&self, len: usize) -> Result<Memory>;
 
@@ -44,11 +49,36 @@ pub trait Device: Send + Sync {
     fn lower(&self, op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering>;
 
     /// Joins a program with its tasks' kernels, which came from [`Device::lower`].
-    fn load(&self, program: Arc<Program>, kernels: Vec<Kernel>) -> Result<Arc<dyn Executable>>;
+    fn load(
+        &self,
+        program: Arc<Program>,
+        kernels: Vec<Kernel>,
+        shortcuts: Shortcuts,
+    ) -> Result<Arc<dyn Executable>>;
+}
+
+/// Ways to launch a program more cheaply, which a device uses where it has them.
+#[derive(Clone, Copy, Debug)]
+pub struct Shortcuts {
+    /// Record a launch whose addresses recur, and replay it.
+    pub capture: bool,
+    /// Keep each task's prepared launch, and only update its addresses.
+    pub reuse_executors: bool,
 }
 
 /// What a device needs in order to launch one task. Only that device looks inside.
 pub type Kernel = Box<dyn Any + Send + Sync>;
+
+/// The kernels as their device's own type.
+pub fn own_kernels<K: 'static>(kernels: Vec<Kernel>) -> Result<Vec<K>> {
+    let own = |kernel: Kernel| {
+        kernel
+            .downcast()
+            .map(|kernel| *kernel)
+            .map_err(|_| Error::new("the kernel is another device's"))
+    };
+    kernels.into_iter().map(own).collect()
+}
 
 /// A tensor that a task touches, relative to the task's node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,7 +181,7 @@ pub enum Side {
 
 /// Sees each node of one run, in the order of the node's stream, and is dropped when it ends.
 ///
-/// A node that failed has no `After`.
+/// A node that failed has no `After`, or has one whose snapshots follow a failure.
 pub trait Observer: Send + Sync {
     fn observe(&self, node: usize, side: Side, tap: &dyn Tap);
 }
@@ -165,4 +195,10 @@ pub trait Tap {
 pub trait Snapshot: Send {
     /// Waits for the copy. The bytes are aligned for any element type.
     fn bytes(&mut self) -> Result<&[u8]>;
+
+    /// Waits for the copy, and says whether it was made after a failure and so holds no result.
+    /// That happens on a device that goes on running when a task has failed.
+    fn follows_failure(&mut self) -> Result<bool> {
+        Ok(false)
+    }
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::{Error, Result, ensure};
+
 /// A piece of memory whose base address is bound for each run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Region {
@@ -76,6 +78,20 @@ pub struct Program {
 impl Program {
     pub fn args_of(&self, task: usize) -> &[Arg] {
         &self.args[self.tasks[task].args.clone()]
+    }
+
+    /// Where `bytes` of `buffer` are, which must be one of the task's tensors.
+    pub fn address_of(
+        &self,
+        task: usize,
+        buffer: usize,
+        bytes: &Range<usize>,
+        bases: &[usize],
+    ) -> Result<usize> {
+        let arg = self.args_of(task).iter().find(|arg| arg.buffer == Some(buffer));
+        let arg = arg.ok_or_else(|| Error::new("the tensor is not one of this task's"))?;
+        ensure!(bytes.end <= arg.len, "bytes {bytes:?} lie outside a tensor of {}", arg.len);
+        Ok(bases[arg.region] + arg.offset + bytes.start)
     }
 
     pub fn starts_node(&self, task: usize) -> bool {

@@ -1,5 +1,6 @@
 use std::fmt;
 
+use indexmap::IndexSet;
 use tinyvec::ArrayVec;
 
 use crate::{DType, Error, Format, Result};
@@ -82,7 +83,7 @@ impl Signature {
     }
 
     /// Formats as `float32[n, 64]`.
-    pub fn show(&self, dim_names: &[String]) -> String {
+    pub fn show(&self, dim_names: &IndexSet<String>) -> String {
         let show_dim = |dim: &Dim| match *dim {
             Dim::Known(length) => length.to_string(),
             Dim::Named(index) => dim_names[index].clone(),

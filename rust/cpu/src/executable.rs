@@ -1,9 +1,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ar_core::device::{Executable, Kernel, Launch, Pace, Run};
+use ar_core::Result;
+use ar_core::device::{Executable, Kernel, Launch, Pace, Run, own_kernels};
 use ar_core::program::Program;
-use ar_core::{Error, Result};
 use ar_kernels::parallel::GRAIN;
 
 use crate::kernel::CpuKernel;
@@ -36,11 +36,7 @@ pub(crate) struct CpuExecutable {
 
 impl CpuExecutable {
     pub fn new(program: Arc<Program>, kernels: Vec<Kernel>) -> Result<Self> {
-        let own = |kernel: Kernel| match kernel.downcast::<CpuKernel>() {
-            Ok(kernel) => Ok(*kernel),
-            Err(_) => Err(Error::new("the cpu device was given another device's kernel")),
-        };
-        let kernels = kernels.into_iter().map(own).collect::<Result<Vec<_>>>()?;
+        let kernels: Vec<CpuKernel> = own_kernels(kernels)?;
         let mut awaited = vec![false; program.tasks.len()];
         for &task in program.tasks.iter().flat_map(|task| &task.waits) {
             awaited[task] = true;

@@ -1,8 +1,9 @@
 use std::slice;
 
-use ar_core::Result;
 use ar_core::program::Arg;
+use ar_core::{Op, Result, TensorDesc};
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 type Body = dyn Fn(&mut Args) -> Result<()> + Send + Sync;
 
@@ -13,18 +14,30 @@ pub(crate) struct CpuKernel {
 }
 
 impl CpuKernel {
-    pub fn new(
-        cost: usize,
-        body: impl Fn(&mut Args) -> Result<()> + Send + Sync + 'static,
-    ) -> Self {
+    pub fn new(cost: usize, body: impl Fn(&mut Args) + Send + Sync + 'static) -> Self {
+        let body = move |args: &mut Args| {
+            body(args);
+            Ok(())
+        };
         Self { body: Box::new(body), cost }
     }
 
-    pub fn infallible(cost: usize, body: impl Fn(&mut Args) + Send + Sync + 'static) -> Self {
-        Self::new(cost, move |args| {
-            body(args);
-            Ok(())
-        })
+    /// Runs the operator's checks of its inputs' values first, so that the kernel can trust them.
+    pub fn checked(self, op: &Op, inputs: &[TensorDesc]) -> Self {
+        // Inputs that are updated in place have no slot among the inputs.
+        let slot =
+            |&port: &usize| port - op.in_place().iter().filter(|&&other| other < port).count();
+        let slots: Vec<_> = op.checked_inputs(inputs).iter().map(slot).collect();
+        if slots.is_empty() {
+            return self;
+        }
+        let (op, inputs) = (op.clone(), inputs.to_vec());
+        let body = move |args: &mut Args| {
+            let contents: SmallVec<[_; 2]> = slots.iter().map(|&slot| args.peek(slot)).collect();
+            op.check_values(&inputs, &contents)?;
+            (self.body)(args)
+        };
+        Self { body: Box::new(body), cost: self.cost }
     }
 }
 
@@ -67,6 +80,11 @@ impl<'a> Args<'a> {
         let (start, len) = self.next(true);
         // SAFETY: as for `input`; the slot is this task's alone, and is never handed out again.
         unsafe { slice::from_raw_parts_mut(start, len) }
+    }
+
+    /// The bytes of the input that is `ahead` slots on, which is not used up.
+    pub fn peek(&self, ahead: usize) -> &'a [u8] {
+        Self { slots: self.slots.as_slice()[ahead..].iter(), bases: self.bases }.input()
     }
 
     /// The next `count` inputs as bytes, and the output that follows them.

@@ -8,7 +8,7 @@ mod threads;
 
 use std::sync::Arc;
 
-use ar_core::device::{Device, Executable, Kernel, Lowering};
+use ar_core::device::{Device, Executable, Kernel, Lowering, Shortcuts};
 use ar_core::program::Program;
 use ar_core::{HostBuffer, Memory, Op, Result, TensorDesc};
 
@@ -47,7 +47,12 @@ impl Device for Cpu {
         lower::lower(op, inputs, outputs)
     }
 
-    fn load(&self, program: Arc<Program>, kernels: Vec<Kernel>) -> Result<Arc<dyn Executable>> {
+    fn load(
+        &self,
+        program: Arc<Program>,
+        kernels: Vec<Kernel>,
+        _: Shortcuts,
+    ) -> Result<Arc<dyn Executable>> {
         Ok(Arc::new(executable::CpuExecutable::new(program, kernels)?))
     }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ar_core::device::{Launch, Run, Side, Snapshot, Tap};
-use ar_core::program::Arg;
+use ar_core::program::Program;
 use ar_core::sync::Monitor;
-use ar_core::{Error, HostBuffer, Result, ensure};
+use ar_core::{Error, HostBuffer, Result};
 
 use crate::executable::CpuExecutable;
 use crate::kernel::Args;
@@ -148,7 +148,7 @@ impl Work {
         let observer = self.launch.observer.as_deref();
         let observe = |side| {
             if let Some(observer) = observer {
-                observer.observe(program.tasks[task].node, side, &TaskTap { slots, bases });
+                observer.observe(program.tasks[task].node, side, &TaskTap { program, task, bases });
             }
         };
         if observer.is_some() && program.starts_node(task) {
@@ -166,16 +166,14 @@ impl Work {
 
 /// Reads a task's tensors on its own stream, just before or after its kernel.
 struct TaskTap<'a> {
-    slots: &'a [Arg],
+    program: &'a Program,
+    task: usize,
     bases: &'a [usize],
 }
 
 impl Tap for TaskTap<'_> {
     fn snapshot(&self, buffer: usize, bytes: Range<usize>) -> Result<Box<dyn Snapshot>> {
-        let slot = self.slots.iter().find(|slot| slot.buffer == Some(buffer));
-        let slot = slot.ok_or_else(|| Error::new("the tensor is not one of this task's"))?;
-        ensure!(bytes.end <= slot.len, "bytes {bytes:?} lie outside a tensor of {}", slot.len);
-        let start = (self.bases[slot.region] + slot.offset + bytes.start) as *const u8;
+        let start = self.program.address_of(self.task, buffer, &bytes, self.bases)? as *const u8;
         let source = match bytes.len() {
             0 => &[],
             // SAFETY: the range is within a slot of the task whose turn it is, so nothing writes it.

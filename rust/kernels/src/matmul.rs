@@ -28,7 +28,7 @@ impl Product {
     ///
     /// They use rayon whatever the size, so call them from inside a pool.
     pub fn repays_packing(&self) -> bool {
-        self.m > 2 && self.k > 0 && self.cost() > 2 * GRAIN
+        self.m > 2 && self.n > 1 && self.k > 0 && self.cost() > 2 * GRAIN
     }
 
     /// Reads `b` as it lies, once for each row of `a`.
@@ -40,12 +40,7 @@ impl Product {
             for_each_piece(out, unit, k * unit, |start, out| {
                 for (column, out) in (start..).step_by(BLOCK).zip(out.chunks_mut(BLOCK)) {
                     T::write(out, |out| {
-                        if transpose_b {
-                            T::dots(x, &b[column * k..], k, out);
-                        } else {
-                            out.fill(Number::ZERO);
-                            T::accumulate(x, b.get(column..).unwrap_or_default(), n, out);
-                        }
+                        self.sum_over_depth(x, b, column, out);
                         for (out, bias) in
                             out.iter_mut().zip(bias.map_or(&[][..], |b| &b[column..]))
                         {
@@ -55,6 +50,28 @@ impl Product {
                 }
             });
         });
+    }
+
+    /// `x` times `out.len()` columns of `b` from `column` on. A long sum is halved until it is
+    /// short, since one running total would stop growing.
+    fn sum_over_depth<T: Rows>(&self, x: &[T::Wide], b: &[T], column: usize, out: &mut [T::Wide]) {
+        let Self { k, n, transpose_b, .. } = *self;
+        if x.len() > if transpose_b { 8192 } else { 1024 } {
+            let (half, rest) = (x.len() / 2, &mut [T::Wide::ZERO; BLOCK][..out.len()]);
+            self.sum_over_depth(&x[..half], b, column, out);
+            self.sum_over_depth(
+                &x[half..],
+                &b[if transpose_b { half } else { half * n }..],
+                column,
+                rest,
+            );
+            out.iter_mut().zip(rest).for_each(|(out, rest)| *out = out.plus(*rest));
+        } else if transpose_b {
+            T::dots(x, &b[column * k..], k, out);
+        } else {
+            out.fill(Number::ZERO);
+            T::accumulate(x, b.get(column..).unwrap_or_default(), n, out);
+        }
     }
 
     pub fn packed(&self, a: &[f32], b: &[f32], bias: Option<&[f32]>, out: &mut [f32]) {

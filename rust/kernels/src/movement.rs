@@ -32,11 +32,6 @@ pub struct Indexed {
 }
 
 impl Indexed {
-    /// Whether `index`, which may count from the end, is on the axis.
-    pub fn contains(self, index: i64) -> bool {
-        (-(self.length as i64)..self.length as i64).contains(&index)
-    }
-
     fn offset(self, outer: usize, index: i64) -> usize {
         let position = if index < 0 { index + self.length as i64 } else { index };
         (outer * self.length + position as usize) * self.row

@@ -1,5 +1,8 @@
 //! Reading Python arguments, with errors that say what was given and what was expected.
 
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
 use ar_core::graph::Port;
 use ar_core::{Error, Shape, bail, ensure, shape_from};
 use pyo3::prelude::*;
@@ -51,12 +54,15 @@ pub fn by_port<'py>(
 ) -> Result<Vec<Option<Object<'py>>>> {
     let mut found = vec![None; ports.len()];
     let names = || ports.iter().map(|port| &port.name).collect::<Vec<_>>();
-    let mut next = 0;
+    let (mut next, numbers) = (0, OnceCell::new());
     let mut place = |key: Object, value| -> Result<()> {
         let name = key.cast::<PyString>().ok().and_then(|name| name.to_str().ok());
-        // Callers tend to keep the graph's order, so the search starts after the last match.
-        let is_named = |&index: &usize| Some(ports[index].name.as_str()) == name;
-        let Some(index) = (next..ports.len()).chain(0..next).find(is_named) else {
+        // Callers tend to keep the graph's order, and then no table is needed.
+        let is_next = ports.get(next).is_some_and(|port| Some(port.name.as_str()) == name);
+        let table =
+            || ports.iter().map(|port| port.name.as_str()).zip(0..).collect::<HashMap<_, usize>>();
+        let look_up = || numbers.get_or_init(table).get(name?).copied();
+        let Some(index) = is_next.then_some(next).or_else(look_up) else {
             bail!("there is no {kind} {key:?}; the {kind}s are {:?}", names());
         };
         next = index + 1;

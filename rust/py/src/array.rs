@@ -104,12 +104,21 @@ impl HostArray {
         {
             return Ok(view);
         }
+        if given.is_instance_of::<PyUntypedArray>() {
+            // NumPy is about to read it.
+            let bounds =
+                py.import("numpy.lib.array_utils")?.call_method1("byte_bounds", (given,))?;
+            let (start, end) = bounds.extract()?;
+            py.detach(|| ar_runtime::await_writes(start..end));
+        }
         let expected = expected.map(|dtype| to_numpy_dtype(py, dtype)).transpose()?;
         let convert = py.import("ascend_runner._arrays")?.getattr("as_contiguous")?;
         Self::shared(&convert.call1((given, expected))?)
     }
 
+    /// Waits for any run that writes the array, so call it without the GIL.
     pub fn bytes(&self) -> &[u8] {
+        ar_runtime::await_writes(self.memory.address()..self.memory.address() + self.desc.bytes());
         match self.desc.bytes() {
             0 => &[],
             // SAFETY: see `new`. As with NumPy's own functions, a thread that writes to the array

@@ -16,6 +16,8 @@ use crate::array::HostArray;
 use crate::error::Result;
 
 pub const DEVICE_CPU: i32 = 1;
+/// `kDLExtDev`, which is what torch_npu calls an NPU.
+const DEVICE_NPU: i32 = 12;
 const READ_ONLY: u64 = 1;
 
 #[repr(C)]
@@ -139,10 +141,11 @@ unsafe extern "C" fn delete_if_unused<M: Managed>(capsule: *mut ffi::PyObject) {
 fn export_as<M: Managed>(py: Python<'_>, tensor: Tensor) -> Result<Bound<'_, PyCapsule>> {
     let (dtype, shape) = (tensor.desc().dtype(), tensor.desc().shape());
     let lengths: Vec<_> = shape.iter().map(|&n| n as i64).chain(row_major_strides(shape)).collect();
+    let (device_type, device_id) = device_of(&tensor);
     let description = Description {
         data: tensor.address() as _,
-        device_type: DEVICE_CPU,
-        device_id: 0,
+        device_type,
+        device_id,
         ndim: shape.len() as i32,
         type_code: type_code(dtype),
         bits: 8 * dtype.size() as u8,
@@ -166,7 +169,15 @@ fn export_as<M: Managed>(py: Python<'_>, tensor: Tensor) -> Result<Bound<'_, PyC
     }?)
 }
 
-/// `tensor` is in host memory.
+pub fn device_of(tensor: &Tensor) -> (i32, i32) {
+    let device = tensor.device();
+    if device.shares_host_memory() {
+        (DEVICE_CPU, 0)
+    } else {
+        (DEVICE_NPU, device.ordinal() as i32)
+    }
+}
+
 pub fn export(py: Python<'_>, tensor: Tensor, versioned: bool) -> Result<Bound<'_, PyCapsule>> {
     if versioned {
         return export_as::<Versioned>(py, tensor);
@@ -198,10 +209,12 @@ impl Description {
     /// `shape`, and `strides` unless null, point to `ndim` numbers.
     unsafe fn host_desc(&self) -> ar_core::Result<TensorDesc> {
         let Self { device_type, type_code: code, bits, lanes, .. } = *self;
-        ensure!(
-            device_type == DEVICE_CPU,
-            "given memory of DLPack device type {device_type}, expected the host's"
-        );
+        if device_type != DEVICE_CPU {
+            // Nothing tells how another library's device memory is padded, or when it is ready.
+            return Err(Error::unsupported(format_args!(
+                "given memory of DLPack device type {device_type}; only the host's can be imported"
+            )));
+        }
         let matches = |dtype: &&DType| {
             (type_code(**dtype), 8 * dtype.size(), 1) == (code, bits.into(), lanes)
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ar_core::graph::{Source, ValueId};
 use ar_core::op::DimSpec;
 use ar_core::program::Region;
-use ar_core::{Dim, Error, HostBuffer, Op, TensorDesc};
+use ar_core::{Dim, Error, Format, HostBuffer, Op, TensorDesc, ensure};
 use numpy::PyArrayDescr;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -15,6 +15,7 @@ use pyo3::types::PyTuple;
 use crate::arguments::Object;
 use crate::array::{HostArray, from_numpy_dtype, to_numpy_dtype};
 use crate::error::Result;
+use crate::tensor::Tensor;
 
 #[pyclass(module = "ascend_runner._native")]
 pub struct Graph {
@@ -29,6 +30,10 @@ fn dim_specs(json: &str) -> Result<Vec<DimSpec>> {
 }
 
 fn own_copy(value: &Object) -> Result<(TensorDesc, Arc<HostBuffer>)> {
+    if let Ok(tensor) = value.cast::<Tensor>() {
+        let desc = tensor.get().0.desc();
+        ensure!(desc.format() == Format::ND, "given {desc}, expected a tensor in ND");
+    }
     let array = HostArray::read(value, None)?;
     Ok((array.desc, Arc::new(value.py().detach(|| HostBuffer::copy_of(array.bytes()))?)))
 }
@@ -78,8 +83,8 @@ impl Graph {
         source: (String, u32),
     ) -> Result<(usize, Vec<ValueId>)> {
         let source = self.source(source);
-        let op =
-            Op::from_json(op).map_err(|error| error.within(format_args!("{op} ({source})")))?;
+        let op = Op::from_json(op)
+            .map_err(|error| error.within(format_args!("given the parameters {op}")))?;
         let node = self.graph.add_node(op, &inputs, stream, source)?;
         Ok((node, self.graph.nodes()[node].outputs.to_vec()))
     }

@@ -21,6 +21,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        device::{drain, inspect_npu},
         error::{Error, UnsupportedError},
         execution::{Binding, Run},
         files::{Dump, load, save, to_logical},

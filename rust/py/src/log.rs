@@ -7,6 +7,7 @@ use pyo3::sync::PyOnceLock;
 
 pub const DEBUG: u8 = 10;
 pub const INFO: u8 = 20;
+pub const WARNING: u8 = 30;
 
 /// Logs `lines` with ATB's prefix: the runner's name and its execute count.
 pub fn write<I: IntoIterator<Item = String>>(

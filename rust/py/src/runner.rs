@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use ar_core::device::Shortcuts;
 use ar_core::graph::{Child, Port};
 use ar_core::{Dim, Error, Shape, TensorDesc, bail};
 use ar_plan::Reuse;
@@ -66,14 +67,19 @@ impl Runner {
         reuse_memory: bool,
         cache_size: &Object,
         sync_each_node: bool,
+        capture: bool,
+        reuse_executors: bool,
     ) -> Result<Self> {
         let options = Options {
             reuse: if reuse_memory { Reuse::On } else { Reuse::Off },
             cached_plans: extract(cache_size, "cache_size", "an integer above 0")?,
             sync_each_node,
+            shortcuts: Shortcuts { capture, reuse_executors },
         };
         let (py, graph, device) = (graph.py(), graph.graph.clone(), device::open(Some(device))?);
-        Ok(Self(py.detach(|| ar_runtime::Runner::new(graph, device, options))?))
+        let runner = py.detach(|| ar_runtime::Runner::new(graph, device, options))?;
+        log::write(py, log::WARNING, &runner, || runner.device().take_notes())?;
+        Ok(Self(runner))
     }
 
     /// Plan if need be, run, and return the outputs by name.

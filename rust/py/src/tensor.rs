@@ -61,9 +61,13 @@ impl Tensor {
     fn copy_from(&self, value: &Object) -> Result<()> {
         let own = self.0.desc();
         let array = HostArray::read(value, Some(own.dtype()))?;
-        let given = array.desc;
+        // An array has no format of its own, so it is taken to be in this tensor's.
+        let given = value
+            .cast::<Self>()
+            .map_or(array.desc.in_format(own.format(), None), |other| *other.get().0.desc());
         ensure!(
-            (given.dtype(), given.shape()) == (own.dtype(), own.shape()),
+            (given.dtype(), given.format(), given.shape())
+                == (own.dtype(), own.format(), own.shape()),
             "copy_from: given {given}, expected {own}"
         );
         Ok(value.py().detach(|| self.0.write(array.bytes()))?)
@@ -93,22 +97,24 @@ impl Tensor {
     ) -> Result<Bound<'py, PyCapsule>> {
         // No stream of the consumer's can be ahead of data that has been waited for.
         drop(stream);
-        let own = self.__dlpack_device__();
+        let (own, host) = (self.__dlpack_device__(), (dlpack::DEVICE_CPU, 0));
+        let wanted = dl_device.unwrap_or(own);
         ensure!(
-            dl_device.is_none_or(|wanted| wanted == own),
+            wanted == own || (wanted == host && copy != Some(false)),
             "the tensor is on DLPack device {own:?}"
         );
-        let tensor = py.detach(|| match copy {
-            Some(true) => {
-                ar_runtime::Tensor::over_host(device::cpu(), *self.0.desc(), self.0.read()?.into())
+        let tensor = py.detach(|| {
+            if wanted == own && copy != Some(true) {
+                return self.0.synchronize().map(|()| self.0.clone());
             }
-            _ => self.0.synchronize().map(|()| self.0.clone()),
+            let device = if wanted == own { self.0.device() } else { device::cpu() };
+            ar_runtime::Tensor::from_bytes(device, *self.0.desc(), &self.0.read()?)
         })?;
         dlpack::export(py, tensor, max_version.is_some_and(|(major, _)| major >= 1))
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {
-        (dlpack::DEVICE_CPU, 0)
+        dlpack::device_of(&self.0)
     }
 
     fn __repr__(&self) -> String {

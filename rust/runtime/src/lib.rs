@@ -14,3 +14,4 @@ pub use plan::Plan;
 pub use runner::{Options, Runner};
 pub use stats::{Counter, Stats};
 pub use tensor::Tensor;
+pub use timeline::{await_writes, drain};

@@ -6,9 +6,10 @@ use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
 use ar_core::graph::{Node, ValueId};
 use ar_core::program::{Program, Region, Role};
 use ar_core::{Error, Graph, Result, TensorDesc};
-use ar_plan::{Layout, Reuse, Workload};
+use ar_plan::{Layout, Workload};
 use smallvec::SmallVec;
 
+use crate::Options;
 use crate::dump::Schedule;
 
 const TILING_ALIGNMENT: usize = 32;
@@ -42,6 +43,8 @@ struct Lowered<'a> {
     workload: Workload,
     tasks: Vec<TaskInfo>,
     kernels: Vec<Kernel>,
+    /// For each buffer, the last task that lists it.
+    last_user: Vec<Option<usize>>,
     tiling_size: usize,
 }
 
@@ -51,7 +54,15 @@ impl<'a> Lowered<'a> {
         for (value, desc) in graph.values().iter().zip(&descs) {
             workload.add_buffer(desc.bytes(), value.home);
         }
-        Self { graph, descs, workload, tasks: Vec::new(), kernels: Vec::new(), tiling_size: 0 }
+        Self {
+            graph,
+            descs,
+            workload,
+            tasks: Vec::new(),
+            kernels: Vec::new(),
+            last_user: Vec::new(),
+            tiling_size: 0,
+        }
     }
 
     fn add(&mut self, index: usize, node: &Node, lowering: Lowering) {
@@ -87,10 +98,12 @@ impl<'a> Lowered<'a> {
             });
             let observed =
                 inputs.map(|(_, value)| value).chain(graph_inputs.iter().map(|p| &p.value));
-            for buffer in
-                observed.chain(node.outputs.iter().filter(|_| number == last)).map(buffer_of)
-            {
-                if uses.iter().all(|&(_, used)| used != buffer) {
+            let observed = observed.chain(node.outputs.iter().filter(|_| number == last));
+            self.last_user.resize(self.descs.len(), None);
+            let this_task = Some(self.tasks.len());
+            uses.iter().for_each(|&(_, buffer)| self.last_user[buffer] = this_task);
+            for buffer in observed.map(buffer_of) {
+                if std::mem::replace(&mut self.last_user[buffer], this_task) != this_task {
                     uses.push((Role::Observed, buffer));
                 }
             }
@@ -108,7 +121,7 @@ impl Plan {
         runner_id: u64,
         device: &dyn Device,
         dim_lengths: &[usize],
-        reuse: Reuse,
+        options: Options,
     ) -> Result<Self> {
         let mut lowered = Lowered::new(&graph, graph.describe_values(dim_lengths, runner_id)?);
         let mut updates = vec![false; graph.variables().len()];
@@ -118,9 +131,11 @@ impl Plan {
             ports
                 .extend(node.inputs.iter().chain(&node.outputs).map(|&value| lowered.descs[value]));
             let (inputs, outputs) = ports.split_at(node.inputs.len());
-            let lowering = device
-                .lower(&node.op, inputs, outputs)
-                .map_err(|error| error.within(graph.label(index, runner_id)))?;
+            let lowering = device.lower(&node.op, inputs, outputs).map_err(|error| {
+                let given: Vec<_> = inputs.iter().map(TensorDesc::to_string).collect();
+                let label = graph.label(index, runner_id);
+                error.within(format_args!("{label}: given {}", given.join(", ")))
+            })?;
             lowered.add(index, node, lowering);
             for &output in &node.outputs {
                 if let Some(Region::Variable(variable)) = graph.home(output) {
@@ -129,10 +144,10 @@ impl Plan {
             }
         }
         let Lowered { descs, workload, tasks, kernels, tiling_size, .. } = lowered;
-        let (program, layout) = ar_plan::plan(&workload, reuse)?;
+        let (program, layout) = ar_plan::plan(&workload, options.reuse)?;
         let program = Arc::new(program);
         let plan = Self {
-            executable: device.load(program.clone(), kernels)?,
+            executable: device.load(program.clone(), kernels, options.shortcuts)?,
             tiling_size: ar_plan::align(tiling_size)?,
             dump_schedule: OnceLock::new(),
             graph,

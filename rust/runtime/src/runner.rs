@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ar_core::device::Device;
+use ar_core::device::{Device, Shortcuts};
 use ar_core::graph::Stored;
 use ar_core::sync::lock;
 use ar_core::{DType, Graph, Result, TensorDesc, ensure};
@@ -21,6 +21,7 @@ pub struct Options {
     pub cached_plans: NonZeroUsize,
     /// For debugging: every node ends before the next starts, and launching waits for them all.
     pub sync_each_node: bool,
+    pub shortcuts: Shortcuts,
 }
 
 /// A graph on a device, with its weights, its variables and its cached plans.
@@ -108,8 +109,7 @@ impl Runner {
         // Other threads go on running their cached plans meanwhile.
         let graph = state.graph.clone();
         drop(state);
-        let plan =
-            Arc::new(Plan::new(graph, self.id, &*self.device, &dim_lengths, self.options.reuse)?);
+        let plan = Arc::new(Plan::new(graph, self.id, &*self.device, &dim_lengths, self.options)?);
         let mut state = lock(&self.state);
         let is_current = Arc::ptr_eq(&state.graph, &plan.graph);
         if is_current && state.plans.push(dim_lengths, plan.clone()).is_some() {

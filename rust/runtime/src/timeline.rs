@@ -71,6 +71,17 @@ pub(crate) struct Timeline(VecDeque<(Arc<dyn Run>, Arc<Footprint>)>);
 
 static TIMELINE: PerProcess<Mutex<Timeline>> = PerProcess::new();
 
+/// Waits for the runs that write any of these bytes of the host's, before the host reads them.
+pub fn await_writes(span: Range<usize>) {
+    drop(Timeline::lock_for_host(&Footprint::new([(span, false)])));
+}
+
+/// Waits for every run that has been launched.
+pub fn drain() {
+    let runs: Vec<_> = Timeline::lock().0.iter().map(|(run, _)| run.clone()).collect();
+    runs.iter().for_each(|run| drop(run.wait()));
+}
+
 impl Timeline {
     pub fn lock() -> MutexGuard<'static, Self> {
         let mut timeline = lock(TIMELINE.get());

@@ -24,7 +24,7 @@ impl Graph {
         check_scope_name(name)?;
         let root = Scope { name: name.to_owned(), parent: None, position: 0, children: Vec::new() };
         Ok(Self {
-            dim_names: Vec::new(),
+            dim_names: IndexSet::new(),
             values: Vec::new(),
             nodes: Vec::new(),
             scopes: vec![root],
@@ -34,6 +34,7 @@ impl Graph {
             variables: Vec::new(),
             open_scope: 0,
             taken_names: HashSet::new(),
+            output_names: HashSet::new(),
         })
     }
 
@@ -130,13 +131,14 @@ impl Graph {
         source: Source,
     ) -> Result<()> {
         ensure!(value < self.values.len(), "no such value");
-        ensure!(self.outputs.iter().all(|port| port.name != name), "the name is already in use");
+        ensure!(!self.output_names.contains(name), "the name is already in use");
         if self.home(value).is_some() {
             let copy = self.add_node(Op::Duplicate(Duplicate {}), &[value], stream, source)?;
             value = self.nodes[copy].outputs[0];
         }
         let storage = self.values[value].storage;
         self.values[storage].home = Some(Region::Output(self.outputs.len()));
+        self.output_names.insert(name.to_owned());
         self.outputs.push(Port { name: name.to_owned(), value });
         Ok(())
     }
@@ -203,26 +205,21 @@ impl Graph {
         home: Region,
     ) -> Result<ValueId> {
         dtype.require_computable()?;
-        let mut dim_names = self.dim_names.clone();
-        let mut dims = Vec::new();
-        for spec in shape {
-            dims.push(match spec {
-                DimSpec::Length(length @ 0..) => Dim::Known(*length as usize),
-                DimSpec::Length(length) => {
-                    bail!("an axis cannot have length {length}; name a dynamic one, as in \"n\"")
-                }
-                DimSpec::Name(name) => Dim::Named(
-                    dim_names.iter().position(|known| known == name).unwrap_or_else(|| {
-                        dim_names.push(name.clone());
-                        dim_names.len() - 1
-                    }),
-                ),
-            });
-        }
-        let signature = Signature { dtype, dims: shape_from(dims)? };
+        let check = |spec: &DimSpec| match *spec {
+            DimSpec::Length(length @ ..0) => {
+                bail!("an axis cannot have length {length}; name a dynamic one, as in \"n\"")
+            }
+            _ => Ok(Dim::Unknown),
+        };
+        let mut dims = shape_from(shape.iter().map(check).collect::<Result<Vec<_>>>()?)?;
         self.take_name(name)?;
-        self.dim_names = dim_names;
-        Ok(self.push_value(signature, Some(home)))
+        for (dim, spec) in dims.iter_mut().zip(shape) {
+            *dim = match spec {
+                DimSpec::Length(length) => Dim::Known(*length as usize),
+                DimSpec::Name(name) => Dim::Named(self.dim_names.insert_full(name.clone()).0),
+            };
+        }
+        Ok(self.push_value(Signature { dtype, dims }, Some(home)))
     }
 
     fn take_name(&mut self, name: &str) -> Result<()> {

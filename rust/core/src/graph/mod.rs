@@ -13,6 +13,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
+use indexmap::IndexSet;
 use smallvec::SmallVec;
 
 use crate::program::Region;
@@ -93,7 +94,7 @@ pub struct Stored {
 
 #[derive(Clone)]
 pub struct Graph {
-    dim_names: Vec<String>,
+    dim_names: IndexSet<String>,
     values: Vec<Value>,
     nodes: Vec<Node>,
     scopes: Vec<Scope>,
@@ -105,6 +106,7 @@ pub struct Graph {
     open_scope: usize,
     /// The names of inputs, constants and variables.
     taken_names: HashSet<String>,
+    output_names: HashSet<String>,
 }
 
 impl Graph {
@@ -112,7 +114,7 @@ impl Graph {
         &self.scopes[0].name
     }
 
-    pub fn dim_names(&self) -> &[String] {
+    pub fn dim_names(&self) -> &IndexSet<String> {
         &self.dim_names
     }
 

@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use smallvec::smallvec;
 
-use super::inference::{axes, floats, has_dtype, same, same_dims};
+use super::inference::{axes, first_outside, floats, has_dtype, same, same_dims};
 use super::{DumpForm, Inference, Operator, Outputs};
-use crate::{DType, Dim, Error, Result, Signature, ensure};
+use crate::{DType, Dim, Error, Result, Signature, TensorDesc, bail, ensure};
 
 const CACHE_LAYOUT: &str = "[blocks, block size, KV heads, head size]";
 
@@ -96,6 +96,20 @@ impl Operator for ReshapeAndCache {
         )
     }
 
+    fn checked_inputs(&self, _: &[TensorDesc]) -> &'static [usize] {
+        &[4]
+    }
+
+    fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
+        let capacity = inputs[2].shape()[..2].iter().product::<usize>() as i64;
+        match first_outside(DType::I32, contents[0], ..capacity) {
+            Some((token, slot)) => {
+                bail!("slot {slot} of token {token} is outside a cache of {capacity} slots")
+            }
+            None => Ok(()),
+        }
+    }
+
     fn in_place(&self) -> &'static [usize] {
         &[2, 3]
     }
@@ -148,6 +162,30 @@ impl Operator for PagedAttention {
             return Err(Error::unsupported(format_args!("the head size is at most {limit}")));
         }
         Ok(smallvec![query.with_dims([tokens, heads, value_size].into_iter().collect())])
+    }
+
+    fn checked_inputs(&self, _: &[TensorDesc]) -> &'static [usize] {
+        &[3, 4]
+    }
+
+    /// Entries of the table past a token's context may hold anything.
+    fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
+        let (blocks, block_size) = (inputs[1].shape()[0] as i64, inputs[1].shape()[1]);
+        let most_blocks = inputs[3].shape()[1];
+        let reach = most_blocks.saturating_mul(block_size).min(i32::MAX as usize) as i64;
+        if let Some((token, length)) = first_outside(DType::I32, contents[1], 0..=reach) {
+            bail!(
+                "context length {length} of token {token} is not in 0 to {reach}, which its blocks hold"
+            );
+        }
+        for (token, &length) in bytemuck::cast_slice::<u8, i32>(contents[1]).iter().enumerate() {
+            let used = (length as usize).div_ceil(block_size.max(1));
+            let row = &contents[0][4 * token * most_blocks..][..4 * used];
+            if let Some((_, block)) = first_outside(DType::I32, row, 0..blocks) {
+                bail!("block {block} of token {token} is outside a cache of {blocks} blocks");
+            }
+        }
+        Ok(())
     }
 
     fn dump_form(&self, inputs: &[Signature]) -> DumpForm {

@@ -2,9 +2,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use smallvec::smallvec;
 
-use super::inference::{broadcast, floats, has_dtype};
+use super::inference::{broadcast, first_outside, floats, has_dtype};
 use super::{DumpForm, Inference, Operator, Outputs};
-use crate::{DType, Result, Signature, ensure};
+use crate::{DType, Result, Signature, TensorDesc, ensure};
 
 fn elewise(code: u32, inputs: &'static [&'static str]) -> DumpForm {
     DumpForm::atb("Elewise", inputs, &["output"]).with(json!({ "elewiseType": code }))
@@ -174,6 +174,20 @@ impl Operator for Binary {
         }
         let dtype = if self.function.compares() { DType::Bool } else { x.dtype };
         Ok(smallvec![Signature { dtype, dims: broadcast(&x.dims, &y.dims)? }])
+    }
+
+    fn checked_inputs(&self, inputs: &[TensorDesc]) -> &'static [usize] {
+        let is_signed =
+            matches!(inputs[1].dtype(), DType::I8 | DType::I16 | DType::I32 | DType::I64);
+        if self.function == BinaryFn::Power && is_signed { &[1] } else { &[] }
+    }
+
+    fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
+        ensure!(
+            first_outside(inputs[1].dtype(), contents[0], 0..).is_none(),
+            "integers cannot be raised to a negative power; cast them to a float"
+        );
+        Ok(())
     }
 
     fn dump_form(&self, _: &[Signature]) -> DumpForm {

@@ -1,5 +1,9 @@
 //! The checks that operators share.
 
+use std::ops::RangeBounds;
+
+use bytemuck::Pod;
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 use tinyvec::ArrayVec;
 
@@ -44,7 +48,7 @@ pub fn axis_index(axis: i64, rank: usize) -> Result<usize> {
 /// What an operator sees when it infers its outputs.
 pub struct Inference<'a> {
     pub inputs: &'a [Signature],
-    pub dim_names: &'a [String],
+    pub dim_names: &'a IndexSet<String>,
     /// The length of each named dimension, at setup.
     pub dim_lengths: Option<&'a [usize]>,
 }
@@ -72,7 +76,7 @@ impl Inference<'_> {
                 Ok(Dim::Known(*length as usize))
             }
             DimSpec::Name(name) => {
-                let Some(index) = self.dim_names.iter().position(|known| known == name) else {
+                let Some(index) = self.dim_names.get_index_of(name) else {
                     bail!("no input has a dimension {name:?}; they have {:?}", self.dim_names);
                 };
                 Ok(self.dim_lengths.map_or(Dim::Named(index), |lengths| Dim::Known(lengths[index])))
@@ -130,4 +134,29 @@ pub(super) fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Dims> {
         *dim = both;
     }
     Ok(dims)
+}
+
+/// The position and value of the first of these signed integers that lies outside `valid`.
+pub(super) fn first_outside(
+    dtype: DType,
+    bytes: &[u8],
+    valid: impl RangeBounds<i64>,
+) -> Option<(usize, i64)> {
+    fn find<T: Pod + Into<i64>>(
+        bytes: &[u8],
+        valid: impl RangeBounds<i64>,
+    ) -> Option<(usize, i64)> {
+        let values: &[T] = if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) };
+        values
+            .iter()
+            .map(|&value| value.into())
+            .enumerate()
+            .find(|(_, value)| !valid.contains(value))
+    }
+    match dtype {
+        DType::I8 => find::<i8>(bytes, valid),
+        DType::I16 => find::<i16>(bytes, valid),
+        DType::I32 => find::<i32>(bytes, valid),
+        _ => find::<i64>(bytes, valid),
+    }
 }

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use smallvec::SmallVec;
 
-use crate::{Error, Result, Signature, ensure};
+use crate::{Error, Result, Signature, TensorDesc, ensure};
 
 pub type Outputs = SmallVec<[Signature; 2]>;
 
@@ -41,6 +41,16 @@ pub trait Operator {
     /// For each output, the input (a variable) that it overwrites. Empty for most operators.
     fn in_place(&self) -> &'static [usize] {
         &[]
+    }
+
+    /// The inputs whose values can be wrong, such as indices, for [`Operator::check_values`].
+    fn checked_inputs(&self, _inputs: &[TensorDesc]) -> &'static [usize] {
+        &[]
+    }
+
+    /// Checks the contents of [`Operator::checked_inputs`], which are aligned for their types.
+    fn check_values(&self, _inputs: &[TensorDesc], _contents: &[&[u8]]) -> Result<()> {
+        Ok(())
     }
 
     /// Whether the output is the input's bytes under another shape, so that nothing runs.

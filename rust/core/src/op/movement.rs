@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use smallvec::smallvec;
 
-use super::inference::{axes, has_dtype, indices, same, same_dims};
+use super::inference::{axes, first_outside, has_dtype, indices, same, same_dims};
 use super::{Axes, DimSpec, DumpForm, Inference, Operator, Outputs, axis_index};
-use crate::{Dim, Error, Result, Shape, Signature, bail, ensure, shape_from};
+use crate::{Dim, Error, Result, Shape, Signature, TensorDesc, bail, ensure, shape_from};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Duplicate {}
@@ -43,6 +43,18 @@ impl Operator for Assign {
     }
 }
 
+/// Checks the second input as positions along `axis` of the first.
+fn check_indices(inputs: &[TensorDesc], axis: i64, indices: &[u8]) -> Result<()> {
+    let shape = inputs[0].shape();
+    let length = shape[axis_index(axis, shape.len())?] as i64;
+    match first_outside(inputs[1].dtype(), indices, -length..length) {
+        Some((at, index)) => {
+            bail!("index {index} (element {at} of indices) is out of range for an axis of {length}")
+        }
+        None => Ok(()),
+    }
+}
+
 /// Overwrites the given positions along one axis of a variable.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IndexCopy {
@@ -62,6 +74,14 @@ impl Operator for IndexCopy {
         [updated[axis_index(self.axis, variable.rank())?]] = axes("indices", index, "[count]")?;
         same_dims("the shapes of values and of the indexed part", &values.dims, &updated)?;
         Ok(smallvec![*variable])
+    }
+
+    fn checked_inputs(&self, _: &[TensorDesc]) -> &'static [usize] {
+        &[1]
+    }
+
+    fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
+        check_indices(inputs, self.axis, contents[0])
     }
 
     fn dump_form(&self, _: &[Signature]) -> DumpForm {
@@ -267,6 +287,14 @@ impl Operator for Gather {
         let axis = axis_index(self.axis, x.rank())?;
         let dims = x.dims[..axis].iter().chain(&index.dims).chain(&x.dims[axis + 1..]);
         Ok(smallvec![x.with_dims(shape_from(dims.copied())?)])
+    }
+
+    fn checked_inputs(&self, _: &[TensorDesc]) -> &'static [usize] {
+        &[1]
+    }
+
+    fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
+        check_indices(inputs, self.axis, contents[0])
     }
 
     fn dump_form(&self, inputs: &[Signature]) -> DumpForm {

@@ -1,5 +1,5 @@
+use ar_core::TensorDesc;
 use ar_core::op::{PagedAttention, Rope};
-use ar_core::{Result, TensorDesc, bail, ensure};
 use ar_kernels::attention::{MAX_HEAD_SIZE, Paged, Rotation};
 
 use crate::kernel::CpuKernel;
@@ -11,7 +11,7 @@ pub(super) fn rope(params: &Rope, inputs: &[TensorDesc]) -> CpuKernel {
     let rotations =
         [0, 1].map(|port| Rotation { width: inputs[port].shape()[1], head_size, interleaved });
     let (cost, has_lengths) = (inputs[0].elements().saturating_mul(4), inputs.len() == 5);
-    with_type!(inputs[0].dtype(), T in floats, CpuKernel::infallible(cost, move |args| {
+    with_type!(inputs[0].dtype(), T in floats, CpuKernel::new(cost, move |args| {
         let [query, key, cos, sin] = [(); 4].map(|()| args.input::<T>());
         if has_lengths {
             args.input::<i32>();
@@ -29,9 +29,6 @@ pub(super) fn store_in_cache(inputs: &[TensorDesc]) -> CpuKernel {
     let capacity: usize = inputs[2].shape()[..2].iter().product();
     CpuKernel::new(0, move |args| {
         let (new, slots) = ([args.input::<u8>(), args.input()], args.input::<i32>());
-        if let Some(token) = slots.iter().position(|&slot| i64::from(slot) >= capacity as i64) {
-            bail!("slot {} of token {token} is outside a cache of {capacity} slots", slots[token]);
-        }
         for rows in new {
             let cache = args.output::<u8>();
             let width = cache.len() / capacity;
@@ -40,26 +37,7 @@ pub(super) fn store_in_cache(inputs: &[TensorDesc]) -> CpuKernel {
                 cache[slot as usize * width..][..width].copy_from_slice(row);
             }
         }
-        Ok(())
     })
-}
-
-fn check_contexts(paged: &Paged, blocks: usize, table: &[i32], lengths: &[i32]) -> Result<()> {
-    let reach = paged.most_blocks.saturating_mul(paged.block_size);
-    for (token, &length) in lengths.iter().enumerate() {
-        ensure!(
-            (0..=reach as i64).contains(&length.into()),
-            "context length {length} of token {token} is not in 0 to {reach}, which its blocks hold"
-        );
-        let used = (length as usize).div_ceil(paged.block_size.max(1));
-        for &block in &table[token * paged.most_blocks..][..used] {
-            ensure!(
-                (0..blocks as i64).contains(&block.into()),
-                "block {block} of token {token} is outside a cache of {blocks} blocks"
-            );
-        }
-    }
-    Ok(())
 }
 
 pub(super) fn paged(params: &PagedAttention, inputs: &[TensorDesc]) -> CpuKernel {
@@ -73,13 +51,10 @@ pub(super) fn paged(params: &PagedAttention, inputs: &[TensorDesc]) -> CpuKernel
         most_blocks: table[1],
         scale: params.scale_for(keys[3]),
     };
-    let (blocks, cost) =
-        (keys[0], inputs[0].elements().saturating_mul(table[1]).saturating_mul(keys[1]));
+    let cost = inputs[0].elements().saturating_mul(table[1]).saturating_mul(keys[1]);
     with_type!(inputs[0].dtype(), T in floats, CpuKernel::new(cost, move |args| {
         let (queries, caches) = (args.input::<T>(), [args.input(), args.input()]);
         let (table, lengths) = (args.input(), args.input());
-        check_contexts(&paged, blocks, table, lengths)?;
         paged.attend(queries, caches, table, lengths, args.output());
-        Ok(())
     }))
 }

@@ -1,5 +1,5 @@
 use ar_core::op::{BinaryFn, UnaryFn};
-use ar_core::{DType, TensorDesc, ensure};
+use ar_core::{DType, TensorDesc};
 use ar_kernels::elementwise::{self as kernels, MapFn, ZipFn, map, round_to_odd, zip};
 use ar_kernels::{Element, Number, Real, Walk};
 use half::f16;
@@ -8,7 +8,7 @@ use num_traits::AsPrimitive;
 use crate::kernel::CpuKernel;
 
 fn mapping<T: Element, U: Element>(x: &TensorDesc, function: MapFn<T::Wide, U::Wide>) -> CpuKernel {
-    CpuKernel::infallible(x.elements(), move |args| {
+    CpuKernel::new(x.elements(), move |args| {
         kernels::unary::<T, U>(args.input(), args.output(), function);
     })
 }
@@ -63,7 +63,7 @@ fn zipping<T: Element, U: Element>(
     cost: usize,
     function: ZipFn<T::Wide, U::Wide>,
 ) -> CpuKernel {
-    CpuKernel::infallible(cost, move |args| {
+    CpuKernel::new(cost, move |args| {
         kernels::binary::<T, U>(&walk, args.input(), args.input(), args.output(), function);
     })
 }
@@ -94,39 +94,19 @@ fn predicate<W: Number>(function: BinaryFn) -> ZipFn<W, u8> {
     }
 }
 
-/// NumPy has no answer for an integer to a negative power.
-fn integer_power<T: Element<Wide = T> + Number>(walk: Walk<2>, cost: usize) -> CpuKernel {
-    CpuKernel::new(cost, move |args| {
-        let (bases, exponents) = (args.input::<T>(), args.input::<T>());
-        let negative = exponents.iter().any(|&exponent| exponent < T::ZERO);
-        ensure!(!negative, "integers cannot be raised to a negative power; cast them to a float");
-        kernels::binary::<T, T>(
-            &walk,
-            bases,
-            exponents,
-            args.output(),
-            arithmetic(BinaryFn::Power),
-        );
-        Ok(())
-    })
-}
-
 pub(super) fn binary(function: BinaryFn, inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel {
     let walk = Walk::broadcast(out.shape(), [inputs[0].shape(), inputs[1].shape()]);
     let (dtype, cost) = (inputs[0].dtype(), out.elements());
-    match (function, dtype) {
-        (BinaryFn::LogicalAnd, _) => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
+    match function {
+        BinaryFn::LogicalAnd => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
             zip(xs, ys, out, |x, y| u8::from((x != 0) & (y != 0)));
         }),
-        (BinaryFn::LogicalOr, _) => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
+        BinaryFn::LogicalOr => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
             zip(xs, ys, out, |x, y| u8::from(x | y != 0));
         }),
-        (BinaryFn::Divide, _) => with_type!(dtype, T in floats, {
+        BinaryFn::Divide => with_type!(dtype, T in floats, {
             zipping::<T, T>(walk, cost, |xs, ys, out| zip(xs, ys, out, |x, y| x / y))
         }),
-        (BinaryFn::Power, DType::I8 | DType::I16 | DType::I32 | DType::I64) => {
-            with_type!(dtype, T in [I8 i8, I16 i16, I32 i32, I64 i64], integer_power::<T>(walk, cost))
-        }
         _ if function.compares() => {
             with_type!(dtype, T in all, zipping::<T, u8>(walk, cost, predicate(function)))
         }
@@ -155,7 +135,7 @@ pub(super) fn cast(x: &TensorDesc, out: &TensorDesc) -> CpuKernel {
 
 pub(super) fn select(inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel {
     let walk = Walk::broadcast(out.shape(), [0, 1, 2].map(|port| inputs[port].shape()));
-    with_type!(out.dtype(), T by size, CpuKernel::infallible(out.elements(), move |args| {
+    with_type!(out.dtype(), T by size, CpuKernel::new(out.elements(), move |args| {
         kernels::select::<T>(&walk, args.input(), args.input(), args.input(), args.output());
     }))
 }

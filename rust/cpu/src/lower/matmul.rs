@@ -51,7 +51,7 @@ impl Batch {
         self,
         multiply: impl Fn(&Product, &[T], &[T], Option<&[T]>, &mut [T]) + Copy + Send + Sync + 'static,
     ) -> (CpuKernel, usize) {
-        let kernel = CpuKernel::infallible(self.cost, move |args| {
+        let kernel = CpuKernel::new(self.cost, move |args| {
             let operands = self.operands::<T>(args);
             self.for_each(operands.a, operands, multiply);
         });
@@ -64,7 +64,7 @@ impl Batch {
         let panels = if product.repays_packing() { product.half_scratch() } else { 0 };
         // Never empty, so that the scratch argument is always there.
         let scratch = (a_elements + panels).max(1).saturating_mul(size_of::<f32>());
-        let kernel = CpuKernel::infallible(self.cost, move |args| {
+        let kernel = CpuKernel::new(self.cost, move |args| {
             let operands = self.operands::<T>(args);
             let (a, panels) = args.output::<f32>().split_at_mut(a_elements);
             widen(operands.a, a);
@@ -93,7 +93,8 @@ pub(super) fn matmul(
         1 => (out.elements() / n, Walk::broadcast(&[], [&[], &[]])),
         _ => (m, Walk::broadcast(batch, [a_batch, b_batch])),
     };
-    let product = Product { m, k, n, transpose_b: params.transpose_b };
+    // One column is also one row, and rows are quicker to read.
+    let product = Product { m, k, n, transpose_b: params.transpose_b || n == 1 };
     let cost = out.elements().saturating_mul(k.max(1));
     let batch = Batch { product, walk, has_bias: inputs.len() == 3, cost };
     match out.dtype() {

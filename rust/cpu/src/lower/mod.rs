@@ -50,8 +50,9 @@ use crate::kernel::CpuKernel;
 pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {
     let (x, out) = (&inputs[0], &outputs[0]);
     let mut scratch = 0;
+    let is_empty = outputs.iter().all(|output| output.bytes() == 0);
     let kernel = match op {
-        _ if outputs.iter().all(|output| output.bytes() == 0) => CpuKernel::infallible(0, |_| {}),
+        _ if is_empty => CpuKernel::new(0, |_| {}),
         Op::Unary(unary) => elementwise::unary(unary.function, x),
         Op::Binary(binary) => elementwise::binary(binary.function, inputs, out),
         Op::Cast(_) => elementwise::cast(x, out),
@@ -78,6 +79,7 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
         Op::Gather(params) => movement::gather(params, inputs, out)?,
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
     };
+    let kernel = if is_empty { kernel } else { kernel.checked(op, inputs) };
     let read = (0..inputs.len()).filter(|port| !op.in_place().contains(port));
     let task = TaskSpec {
         inputs: read.map(Operand::Input).collect(),

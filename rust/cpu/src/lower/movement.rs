@@ -1,13 +1,12 @@
 use ar_core::op::{Concat, Gather, IndexCopy, Slice, axis_index};
-use ar_core::{Result, Shape, TensorDesc, bail};
+use ar_core::{Result, Shape, TensorDesc};
 use ar_kernels::Walk;
 use ar_kernels::movement::{self as kernels, Indexed};
-use bytemuck::Pod;
 
 use crate::kernel::CpuKernel;
 
 pub(super) fn copy(out: &TensorDesc) -> CpuKernel {
-    CpuKernel::infallible(out.bytes() / 16, |args| kernels::copy(args.input(), args.output()))
+    CpuKernel::new(out.bytes() / 16, |args| kernels::copy(args.input(), args.output()))
 }
 
 /// The bytes under one position of each axis before `axis`.
@@ -20,7 +19,7 @@ fn strides(x: &TensorDesc) -> Shape {
 }
 
 fn walking(walk: Walk<1>, out: &TensorDesc) -> CpuKernel {
-    with_type!(out.dtype(), T by size, CpuKernel::infallible(out.elements(), move |args| {
+    with_type!(out.dtype(), T by size, CpuKernel::new(out.elements(), move |args| {
         kernels::strided::<T>(&walk, args.input(), args.output());
     }))
 }
@@ -56,7 +55,7 @@ pub(super) fn concat(
     let widths: Vec<_> = inputs.iter().map(|input| bytes_from(input, axis)).collect();
     let out_width = bytes_from(out, axis);
     let cost = out.elements();
-    Ok(CpuKernel::infallible(cost, move |args| {
+    Ok(CpuKernel::new(cost, move |args| {
         let (parts, out) = args.inputs_then_output(widths.len());
         let mut column = 0;
         for (part, &width) in parts.zip(&widths) {
@@ -73,17 +72,6 @@ fn indexed(x: &TensorDesc, axis: i64) -> Result<Indexed> {
     Ok(Indexed { length: x.shape()[axis], row: bytes_from(x, axis + 1) })
 }
 
-fn checked<I: Pod + Into<i64>>(indices: &[I], axis: Indexed) -> Result<&[I]> {
-    match indices.iter().position(|&index| !axis.contains(index.into())) {
-        Some(at) => bail!(
-            "index {} (element {at} of indices) is out of range for an axis of {}",
-            indices[at].into(),
-            axis.length
-        ),
-        None => Ok(indices),
-    }
-}
-
 pub(super) fn gather(
     params: &Gather,
     inputs: &[TensorDesc],
@@ -91,16 +79,14 @@ pub(super) fn gather(
 ) -> Result<CpuKernel> {
     let axis = indexed(&inputs[0], params.axis)?;
     Ok(with_type!(inputs[1].dtype(), I in indices, CpuKernel::new(out.elements(), move |args| {
-        axis.gather::<I>(args.input(), checked(args.input(), axis)?, args.output());
-        Ok(())
+        axis.gather::<I>(args.input(), args.input(), args.output());
     })))
 }
 
 pub(super) fn index_copy(params: &IndexCopy, inputs: &[TensorDesc]) -> Result<CpuKernel> {
     let axis = indexed(&inputs[0], params.axis)?;
     Ok(with_type!(inputs[1].dtype(), I in indices, CpuKernel::new(0, move |args| {
-        let indices = checked::<I>(args.input(), axis)?;
+        let indices = args.input::<I>();
         axis.scatter(args.input(), indices, args.output());
-        Ok(())
     })))
 }

@@ -39,7 +39,7 @@ fn reducing<T: Element, C: Combine<T::Wide>>(
     [length, inner]: [usize; 2],
     finish: impl Fn(T::Wide) -> T::Wide + Send + Sync + 'static,
 ) -> CpuKernel {
-    CpuKernel::infallible(x.elements(), move |args| {
+    CpuKernel::new(x.elements(), move |args| {
         let (xs, out) = (args.input(), args.output());
         if !out.is_empty() {
             kernels::reduce::<T, C>(xs, length, inner, out, &finish);
@@ -82,7 +82,7 @@ pub(super) fn position(params: &ArgReduce, x: &TensorDesc) -> Result<Lowering> {
             ArgReduceFn::Argmax => kernels::position::<T, Max>,
             ArgReduceFn::Argmin => kernels::position::<T, Min>,
         };
-        CpuKernel::infallible(x.elements(), move |args| find(args.input(), length, args.output()))
+        CpuKernel::new(x.elements(), move |args| find(args.input(), length, args.output()))
     });
     lowering.tasks.push(task(params.type_name(), source, Operand::Output(0), kernel));
     Ok(lowering)
@@ -92,7 +92,7 @@ pub(super) fn softmax(params: &Softmax, x: &TensorDesc) -> Result<Lowering> {
     let (axis, mut lowering) = (axis_index(params.axis, x.shape().len())?, Lowering::default());
     let width = x.shape()[axis];
     let kernel = with_type!(x.dtype(), T in floats, {
-        CpuKernel::infallible(x.elements().saturating_mul(4), move |args| {
+        CpuKernel::new(x.elements().saturating_mul(4), move |args| {
             norm::softmax::<T>(args.input(), width, args.output());
         })
     });
@@ -123,7 +123,7 @@ pub(super) fn softmax(params: &Softmax, x: &TensorDesc) -> Result<Lowering> {
 }
 
 pub(super) fn normalize(x: &TensorDesc, eps: f64, has_bias: bool) -> CpuKernel {
-    with_type!(x.dtype(), T in floats, CpuKernel::infallible(2 * x.elements(), move |args| {
+    with_type!(x.dtype(), T in floats, CpuKernel::new(2 * x.elements(), move |args| {
         let (xs, weight, bias) = (args.input(), args.input(), has_bias.then(|| args.input()));
         norm::normalize::<T>(xs, weight, bias, eps, args.output());
     }))

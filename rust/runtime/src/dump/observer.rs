@@ -49,8 +49,13 @@ impl DumpObserver {
             let lease = session.staging.lease(bytes.len());
             let mut snapshot = tap.snapshot(capture.buffer, bytes)?;
             let (file, placement) = (file.clone(), placement.clone());
-            self.writers
-                .queue(lease, move || file.write_chunk(&placement, number, snapshot.bytes()?));
+            self.writers.queue(lease, move || {
+                // A weight is right whatever failed, and later runs will link to its file.
+                if placement.capture.weight.is_none() && snapshot.follows_failure()? {
+                    return Ok(());
+                }
+                file.write_chunk(&placement, number, snapshot.bytes()?)
+            });
         }
         Ok(())
     }

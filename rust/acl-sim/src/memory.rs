@@ -1,0 +1,281 @@
+//! Device and pinned memory, and copies.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+
+use ar_acl_sys::*;
+
+use crate::scheduler::Task;
+use crate::state::*;
+
+/// NaN in every float type, and -1 as an index.
+pub const POISON: u8 = 0xFF;
+/// Set in device addresses, so that the host crashes if it reads one.
+const DEVICE_BIT: usize = 1 << 60;
+const CAPACITY: usize = 16 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Device(u32),
+    Pinned,
+}
+
+struct Block {
+    bytes: Vec<u8>,
+    size: usize,
+    place: Place,
+    serial: Handle,
+}
+
+/// Bytes that were inside a live block when a task was queued.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub address: usize,
+    pub len: usize,
+    /// The block's start and serial number, since a later block may get the same address.
+    pub block: (usize, Handle),
+}
+
+impl Span {
+    pub fn on_host(self) -> *mut u8 {
+        (self.address & !DEVICE_BIT) as _
+    }
+}
+
+#[derive(Default)]
+pub struct Memory(BTreeMap<usize, Block>);
+
+/// What kernels may touch of a piece of `len` bytes.
+pub fn padded(len: usize) -> usize {
+    len.next_multiple_of(32) + 32
+}
+
+impl Memory {
+    pub fn blocks(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.values().map(|block| block.size).sum()
+    }
+
+    pub fn span(&self, address: usize, len: usize, place: Place) -> Outcome<Span> {
+        let found = self
+            .0
+            .range(..=address)
+            .next_back()
+            .filter(|(start, block)| address - *start < block.size);
+        match found {
+            Some((&start, block))
+                if block.place == place && len <= block.size - (address - start) =>
+            {
+                Ok(Span { address, len, block: (start, block.serial) })
+            }
+            Some((_, block)) if block.place == place => Err(violation(
+                ACL_ERROR_RT_PARAM_INVALID,
+                format!("{len} bytes, padding included, overrun their block"),
+            )),
+            _ => Err(violation(
+                ACL_ERROR_RT_PARAM_INVALID,
+                format!("{address:#x} is not {place:?} memory"),
+            )),
+        }
+    }
+
+    /// As `span`, for what a stream will use.
+    pub fn aligned_span(&self, address: usize, len: usize, place: Place) -> Outcome<Span> {
+        if !address.is_multiple_of(64) {
+            return Err(violation(
+                ACL_ERROR_RT_ADDR_UNALIGNED,
+                format!("{address:#x} is not a multiple of 64"),
+            ));
+        }
+        self.span(address, len, place)
+    }
+
+    pub fn check_live(&self, span: &Span) -> Outcome {
+        let (start, serial) = span.block;
+        let live = self.0.get(&start).filter(|block| block.serial == serial);
+        live.map(drop).ok_or_else(|| {
+            violation(ACL_ERROR_RT_AICORE_EXCEPTION, "a task uses memory that was freed")
+        })
+    }
+}
+
+impl Sim {
+    fn allocate(
+        &mut self,
+        asked: usize,
+        pad: fn(usize) -> usize,
+        is_pinned: bool,
+    ) -> Outcome<usize> {
+        let (_, device) = self.context()?;
+        let capacity = self.controls.setting("memory").map_or(CAPACITY, |bytes| bytes as usize);
+        if asked == 0 {
+            return Err(refuse(ACL_ERROR_INVALID_PARAM, "the size is 0"));
+        } else if asked > capacity.saturating_sub(self.memory.bytes()) {
+            return Err(refuse(
+                ACL_ERROR_RT_MEMORY_ALLOCATION,
+                format!("{asked} bytes are not free"),
+            ));
+        }
+        let (size, serial) = (pad(asked), self.new_handle());
+        let mut bytes = vec![POISON; size + 64];
+        let start = (bytes.as_mut_ptr() as usize).next_multiple_of(64);
+        let (address, place) = if is_pinned {
+            (start, Place::Pinned)
+        } else {
+            (start | DEVICE_BIT, Place::Device(device))
+        };
+        self.memory.0.insert(address, Block { bytes, size, place, serial });
+        Ok(address)
+    }
+
+    /// Like the real one, this does not wait for queued work.
+    fn free(&mut self, address: *mut c_void, is_pinned: bool) -> Outcome {
+        let (address, (_, device)) = (address as usize, self.context()?);
+        if address == 0 {
+            return Err(refuse(ACL_ERROR_INVALID_PARAM, "a null pointer"));
+        }
+        let place = if is_pinned { Place::Pinned } else { Place::Device(device) };
+        self.memory
+            .0
+            .get(&address)
+            .filter(|block| block.place == place)
+            .ok_or_else(|| stale("block"))?;
+        let Some(mut block) = self.memory.0.remove(&address) else { return Ok(()) };
+        block.bytes.fill(POISON);
+        std::hint::black_box(&block.bytes);
+        if self.models.values().any(|model| model.uses((address, block.serial))) {
+            return Err(violation(
+                ACL_ERROR_RT_PARAM_INVALID,
+                "memory is freed before a capture that uses it",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Where the target and the source of a copy are. `None` is the host.
+    fn ends(
+        &self,
+        room: usize,
+        count: usize,
+        kind: aclrtMemcpyKind,
+    ) -> Outcome<[Option<Place>; 2]> {
+        let device = Some(Place::Device(self.context()?.1));
+        match kind {
+            _ if count > room => Err(refuse(ACL_ERROR_RT_PARAM_INVALID, "count exceeds destMax")),
+            ACL_MEMCPY_HOST_TO_HOST => Ok([None, None]),
+            ACL_MEMCPY_HOST_TO_DEVICE => Ok([device, None]),
+            ACL_MEMCPY_DEVICE_TO_HOST => Ok([None, device]),
+            ACL_MEMCPY_DEVICE_TO_DEVICE => Ok([device, device]),
+            _ => Err(refuse(ACL_ERROR_INVALID_PARAM, "an unknown kind of copy")),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclrtMalloc(
+    out: *mut *mut c_void,
+    size: usize,
+    _: aclrtMemMallocPolicy,
+) -> aclError {
+    // SAFETY: the caller passes a place for the result.
+    unsafe { create("aclrtMalloc", out, |sim| sim.allocate(size, padded, false)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclrtMallocAlign32(
+    out: *mut *mut c_void,
+    size: usize,
+    _: aclrtMemMallocPolicy,
+) -> aclError {
+    // SAFETY: the caller passes a place for the result.
+    unsafe {
+        create("aclrtMallocAlign32", out, |sim| {
+            sim.allocate(size, |n| n.next_multiple_of(32), false)
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclrtMallocHost(out: *mut *mut c_void, size: usize) -> aclError {
+    // SAFETY: the caller passes a place for the result.
+    unsafe { create("aclrtMallocHost", out, |sim| sim.allocate(size, |size| size, true)) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtFree(address: *mut c_void) -> aclError {
+    release("aclrtFree", |sim| sim.free(address, false))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtFreeHost(address: *mut c_void) -> aclError {
+    release("aclrtFreeHost", |sim| sim.free(address, true))
+}
+
+/// Runs at once, in no order with any stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclrtMemcpy(
+    to: *mut c_void,
+    room: usize,
+    from: *const c_void,
+    count: usize,
+    kind: aclrtMemcpyKind,
+) -> aclError {
+    call("aclrtMemcpy", |sim| {
+        let [target, source] = sim.ends(room, count, kind)?;
+        sim.forbid_during_capture()?;
+        if count == 0 {
+            return Ok(());
+        }
+        let resolve = |address: usize, place: Option<Place>| match place {
+            Some(place) => sim.memory.span(address, count, place).map(Span::on_host),
+            None if address == 0 || address & DEVICE_BIT != 0 => {
+                Err(violation(ACL_ERROR_RT_PARAM_INVALID, "not a host address"))
+            }
+            None => Ok(address as *mut u8),
+        };
+        // SAFETY: device ranges have been checked, and the caller vouches for the host's.
+        unsafe { resolve(from as usize, source)?.copy_to(resolve(to as usize, target)?, count) };
+        Ok(())
+    })
+}
+
+/// Takes only what every release takes: aligned addresses, and host memory that is pinned.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtMemcpyAsync(
+    to: *mut c_void,
+    room: usize,
+    from: *const c_void,
+    count: usize,
+    kind: aclrtMemcpyKind,
+    stream: aclrtStream,
+) -> aclError {
+    call("aclrtMemcpyAsync", |sim| {
+        let ends = sim.ends(room, count, kind)?;
+        if ends == [None, None] {
+            return Err(refuse(
+                ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+                "a stream cannot copy from host to host",
+            ));
+        } else if count == 0 {
+            return Ok(());
+        }
+        let is_capturing = sim.own_stream(stream)?.capture.is_some();
+        let span = |address: usize, place: Option<Place>| {
+            sim.memory.aligned_span(address, count, place.unwrap_or(Place::Pinned)).map_err(
+                |refusal| {
+                    let code = if is_capturing && place.is_none() {
+                        ACL_ERROR_RT_CAPTURE_MODE_BLOCK_ASYNC
+                    } else {
+                        refusal.code
+                    };
+                    Refusal { code, ..refusal }
+                },
+            )
+        };
+        let copy = Task::Copy([span(to as usize, ends[0])?, span(from as usize, ends[1])?]);
+        sim.enqueue(stream, copy, 1)
+    })
+}

@@ -1,0 +1,152 @@
+//! The runtime's functions, and those that describe aclnn's operands.
+
+use std::ffi::{c_char, c_void};
+
+use crate::*;
+
+/// Calls `$then!` with every declaration: `required` ones, then `optional` ones, each of which has
+/// the feature that its absence costs.
+#[macro_export]
+macro_rules! with_functions {
+    ($then:ident) => {
+        $then! {
+            required {
+                aclInit(configPath: *const c_char) -> aclError;
+                aclGetRecentErrMsg() -> *const c_char;
+                aclrtGetSocName() -> *const c_char;
+                aclrtGetDeviceCount(count: *mut u32) -> aclError;
+                aclrtCreateContext(context: *mut aclrtContext, deviceId: i32) -> aclError;
+                aclrtDestroyContext(context: aclrtContext) -> aclError;
+                aclrtSetCurrentContext(context: aclrtContext) -> aclError;
+                aclrtGetCurrentContext(context: *mut aclrtContext) -> aclError;
+
+                aclrtMalloc(devPtr: *mut *mut c_void, size: usize, policy: aclrtMemMallocPolicy) -> aclError;
+                aclrtFree(devPtr: *mut c_void) -> aclError;
+                aclrtMallocHost(hostPtr: *mut *mut c_void, size: usize) -> aclError;
+                aclrtFreeHost(hostPtr: *mut c_void) -> aclError;
+                aclrtMemcpy(
+                    dst: *mut c_void, destMax: usize, src: *const c_void, count: usize,
+                    kind: aclrtMemcpyKind
+                ) -> aclError;
+                aclrtMemcpyAsync(
+                    dst: *mut c_void, destMax: usize, src: *const c_void, count: usize,
+                    kind: aclrtMemcpyKind, stream: aclrtStream
+                ) -> aclError;
+
+                aclrtCreateStream(stream: *mut aclrtStream) -> aclError;
+                aclrtDestroyStream(stream: aclrtStream) -> aclError;
+                aclrtSynchronizeStream(stream: aclrtStream) -> aclError;
+                aclrtStreamWaitEvent(stream: aclrtStream, event: aclrtEvent) -> aclError;
+                aclrtCreateEventExWithFlag(event: *mut aclrtEvent, flag: u32) -> aclError;
+                aclrtDestroyEvent(event: aclrtEvent) -> aclError;
+                aclrtRecordEvent(event: aclrtEvent, stream: aclrtStream) -> aclError;
+                aclrtSynchronizeEvent(event: aclrtEvent) -> aclError;
+
+                aclCreateTensor(
+                    viewDims: *const i64, viewDimsNum: u64, dataType: aclDataType,
+                    stride: *const i64, offset: i64, format: aclFormat, storageDims: *const i64,
+                    storageDimsNum: u64, tensorData: *mut c_void
+                ) -> *mut aclTensor;
+                aclCreateScalar(value: *mut c_void, dataType: aclDataType) -> *mut aclScalar;
+                aclCreateIntArray(value: *const i64, size: u64) -> *mut aclIntArray;
+                aclDestroyTensor(tensor: *const aclTensor) -> aclnnStatus;
+                aclDestroyScalar(scalar: *const aclScalar) -> aclnnStatus;
+                aclDestroyIntArray(array: *const aclIntArray) -> aclnnStatus;
+                aclDestroyAclOpExecutor(executor: *mut aclOpExecutor) -> aclnnStatus;
+            }
+            optional {
+                "executor reuse" {
+                    aclSetAclOpExecutorRepeatable(executor: *mut aclOpExecutor) -> aclnnStatus;
+                    aclSetTensorAddr(
+                        executor: *mut aclOpExecutor, index: usize, tensor: *mut aclTensor,
+                        addr: *mut c_void
+                    ) -> aclnnStatus;
+                }
+                "capture and replay" {
+                    aclmdlRICaptureBegin(stream: aclrtStream, mode: aclmdlRICaptureMode) -> aclError;
+                    aclmdlRICaptureEnd(stream: aclrtStream, modelRI: *mut aclmdlRI) -> aclError;
+                    aclmdlRIExecuteAsync(modelRI: aclmdlRI, stream: aclrtStream) -> aclError;
+                    aclmdlRIDestroy(modelRI: aclmdlRI) -> aclError;
+                }
+                "tracing a kernel fault to its node" {
+                    aclrtExceptionInfoCallbackRegister(callback: aclrtExceptionInfoCallback) -> aclError;
+                    aclrtGetDeviceIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
+                    aclrtGetStreamIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
+                    aclrtGetTaskIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
+                    aclrtGetErrorCodeFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
+                    aclrtStreamGetId(stream: aclrtStream, streamId: *mut i32) -> aclError;
+                    aclrtGetThreadLastTaskId(taskId: *mut u32) -> aclError;
+                }
+                "the runtime's version in reports" {
+                    aclsysGetVersionNum(pkgName: *mut c_char, versionNum: *mut i32) -> aclError;
+                }
+            }
+        }
+    };
+}
+
+macro_rules! declare {
+    (
+        required { $($name:ident($($param:ident: $type:ty),*) -> $returns:ty;)+ }
+        optional { $($feature:literal {
+            $($maybe:ident($($maybe_param:ident: $maybe_type:ty),*) -> $maybe_returns:ty;)+
+        })+ }
+    ) => {
+        /// The optional functions of one feature are all there, or all absent.
+        pub struct Functions {
+            $(pub $name: unsafe extern "C" fn($($type),*) -> $returns,)+
+            $($(pub $maybe: Option<unsafe extern "C" fn($($maybe_type),*) -> $maybe_returns>,)+)+
+        }
+
+        pub const SIGNATURES: &[Signature] = &[
+            $(Signature {
+                name: stringify!($name),
+                params: &[$((stringify!($param), stringify!($type))),*],
+                returns: stringify!($returns),
+            },)+
+            $($(Signature {
+                name: stringify!($maybe),
+                params: &[$((stringify!($maybe_param), stringify!($maybe_type))),*],
+                returns: stringify!($maybe_returns),
+            },)+)+
+        ];
+
+        impl Functions {
+            /// Fails with the first required symbol that is absent. Otherwise also returns each
+            /// feature that is lost, with a symbol that it lacks.
+            ///
+            /// # Safety
+            ///
+            /// `find` gives the address of AscendCL's function of that name, which stays loaded.
+            pub(crate) unsafe fn resolve(
+                find: impl Fn(&str) -> Option<*mut c_void>,
+            ) -> Result<(Self, Vec<(&'static str, &'static str)>), &'static str> {
+                let mut lost = Vec::new();
+                $(lost.extend(
+                    [$(stringify!($maybe)),+].into_iter().find(|name| find(name).is_none())
+                        .map(|name| ($feature, name)),
+                );)+
+                let find_for = |feature, name| find(name).filter(|_| lost.iter().all(|l| l.0 != feature));
+                // SAFETY: each address is that of the function declared, by the caller's promise.
+                let functions = unsafe {
+                    Self {
+                        $($name: function_at(find(stringify!($name)).ok_or(stringify!($name))?),)+
+                        $($($maybe: find_for($feature, stringify!($maybe)).map(|at| function_at(at)),)+)+
+                    }
+                };
+                Ok((functions, lost))
+            }
+        }
+    };
+}
+
+with_functions!(declare);
+
+/// # Safety
+///
+/// `F` is a function pointer, and `address` is that of such a function.
+pub(crate) unsafe fn function_at<F>(address: *mut c_void) -> F {
+    const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
+    // SAFETY: the caller's promise.
+    unsafe { std::mem::transmute_copy(&address) }
+}

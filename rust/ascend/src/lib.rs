@@ -1,0 +1,120 @@
+//! The `npu` device, through AscendCL. It has run on a simulator only, not on hardware.
+//!
+//! The raw declarations are in `ar-acl-sys`. `status` checks each call, `context`, `handles` and
+//! `call` own what the calls return, and the rest uses only those.
+
+mod allocator;
+mod call;
+mod capture;
+mod context;
+mod executable;
+mod faults;
+mod handles;
+mod install;
+mod issue;
+mod lower;
+mod queue;
+mod run;
+mod status;
+mod tap;
+
+pub use ar_acl_sys::{Missing, Problem};
+pub use install::{Installation, advice, inspect};
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use ar_acl_sys::{ACL_MEMCPY_DEVICE_TO_HOST, ACL_MEMCPY_HOST_TO_DEVICE};
+use ar_core::device::{Device, Executable, Kernel, Lowering, Shortcuts};
+use ar_core::program::Program;
+use ar_core::sync::lock;
+use ar_core::{Error, Memory, Op, PerProcess, Result, TensorDesc};
+
+use queue::Queue;
+
+pub struct Npu {
+    name: String,
+    queue: Arc<Queue>,
+}
+
+impl Npu {
+    /// The device of that number. Its resources are released when its last user is dropped.
+    pub fn open(ordinal: u32) -> Result<Arc<Self>> {
+        static OPEN: PerProcess<Mutex<HashMap<u32, Weak<Npu>>>> = PerProcess::new();
+        let mut open = lock(OPEN.get());
+        if let Some(device) = open.get(&ordinal).and_then(Weak::upgrade) {
+            return Ok(device);
+        }
+        let name = format!("npu:{ordinal}");
+        let library = install::library_for(ordinal).map_err(|error| error.within(&name))?;
+        let queue = Queue::new(library, ordinal).map_err(|error: Error| error.within(&name))?;
+        let device = Arc::new(Self { name, queue });
+        open.insert(ordinal, Arc::downgrade(&device));
+        Ok(device)
+    }
+}
+
+impl Device for Npu {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn ordinal(&self) -> u32 {
+        self.queue.context.ordinal
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
+    fn take_notes(&self) -> Vec<String> {
+        static TOLD: AtomicBool = AtomicBool::new(false);
+        if TOLD.swap(true, Ordering::Relaxed) {
+            Vec::new()
+        } else {
+            install::notes(self.queue.context.library)
+        }
+    }
+
+    fn allocate(&self, len: usize) -> Result<Memory> {
+        self.queue.context.check()?;
+        let lease = self.queue.device_memory.lease(len)?;
+        // SAFETY: the lease owns at least `len` bytes of this device's at that address.
+        Ok(unsafe { Memory::new(lease.address(), len, true, Box::new(lease)) })
+    }
+
+    unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()> {
+        let (from, to) = (source.as_ptr() as usize, target.address());
+        // SAFETY: the caller vouches for `target`, and that no stream is using it.
+        Ok(unsafe {
+            self.queue.context.enter()?.copy(to, from, source.len(), ACL_MEMCPY_HOST_TO_DEVICE)
+        }?)
+    }
+
+    unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()> {
+        let (from, to) = (source.address(), target.as_mut_ptr() as usize);
+        // SAFETY: the caller vouches for `source`, and that no stream is writing it.
+        Ok(unsafe {
+            self.queue.context.enter()?.copy(to, from, target.len(), ACL_MEMCPY_DEVICE_TO_HOST)
+        }?)
+    }
+
+    fn lower(&self, op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {
+        lower::lower(&self.queue.context.enter()?, op, inputs, outputs)
+    }
+
+    fn load(
+        &self,
+        program: Arc<Program>,
+        kernels: Vec<Kernel>,
+        shortcuts: Shortcuts,
+    ) -> Result<Arc<dyn Executable>> {
+        Ok(Arc::new(executable::NpuExecutable::new(
+            self.queue.clone(),
+            program,
+            kernels,
+            shortcuts,
+        )?))
+    }
+}

@@ -1,0 +1,116 @@
+//! Operators whose indices are data. What aclnn does with one out of range is not defined, so the
+//! kernels never see one. The host checks the originals, and reports them when the run ends.
+
+use ar_acl_sys::Operator;
+use ar_core::op::{Gather, IndexCopy, axis_index};
+use ar_core::{DType, Result};
+
+use super::builder::Arg::{In, Out};
+use super::builder::{Builder, flag, int, scalar};
+use super::view::Tensor;
+
+/// Indices forced into `-length..length`, and the same counted from the start.
+fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result<(Tensor, Tensor)> {
+    let length = length as i64;
+    let indices = if length > i32::MAX.into() { b.cast(indices, DType::I64)? } else { indices };
+    let clamped = b.clamp(indices, -length, length - 1)?;
+    let negative = b.clamp(indices, -1, 0)?;
+    let add_length = scalar(indices.dtype, -length);
+    let from_start = b.make(indices.dtype, &indices.dims, |b, out| {
+        b.call(Operator::Add, [In(clamped), In(negative), add_length, Out(out)])
+    })?;
+    Ok((clamped, from_start))
+}
+
+pub(super) fn gather(
+    b: &mut Builder,
+    params: &Gather,
+    x: Tensor,
+    indices: Tensor,
+    out: Tensor,
+) -> Result<()> {
+    if x.is_empty() {
+        return b.fill(out, 0);
+    }
+    let axis = axis_index(params.axis, x.dims.len())?;
+    let x = x.around(axis..axis + 1);
+    let (_, indices) = wrapped(b, indices.flat(), x.dims[1])?;
+    b.take_into(out.reshaped(&[x.dims[0], indices.len(), x.dims[2]]), x, 1, indices)
+}
+
+/// A scatter that leaves out some of its rows, which aclnn's cannot.
+///
+/// A row that is left out repeats a valid one instead. If none is valid, it writes back what is
+/// there. Either way, rows with one target have one value, so their order does not matter.
+struct Scatter {
+    targets: Tensor,
+    /// For each row, the row that it takes its data from. `None` if there is only one.
+    sources: Option<Tensor>,
+    any_valid: Tensor,
+}
+
+impl Scatter {
+    fn new(b: &mut Builder, targets: Tensor, valid: Tensor) -> Result<Self> {
+        if targets.len() == 1 {
+            return Ok(Self { targets, sources: None, any_valid: valid });
+        }
+        let flags = b.cast(valid, DType::I32)?;
+        let first = b.make(DType::I32, &[1], |b, out| {
+            b.call(Operator::ArgMax, [In(flags), int(0), flag(true), Out(out)])
+        })?;
+        let own = b.counting(targets.len())?;
+        let sources = b.select(&targets.dims, valid, own, first)?;
+        Ok(Self {
+            targets: b.take(targets, 0, sources)?,
+            sources: Some(sources),
+            any_valid: b.take(valid, 0, first)?,
+        })
+    }
+
+    fn write(&self, b: &mut Builder, out: Tensor, axis: usize, rows: Tensor) -> Result<()> {
+        let rows = self.sources.map_or(Ok(rows), |sources| b.take(rows, axis, sources))?;
+        let old = b.take(out, axis, self.targets)?;
+        let rows = b.select(&rows.dims, self.any_valid, rows, old)?;
+        b.call(
+            Operator::InplaceIndexCopy,
+            [Out(out.signed()), int(axis as i64), In(self.targets), In(rows.signed())],
+        )
+    }
+}
+
+pub(super) fn index_copy(
+    b: &mut Builder,
+    params: &IndexCopy,
+    indices: Tensor,
+    values: Tensor,
+    out: Tensor,
+) -> Result<()> {
+    if indices.is_empty() {
+        return Ok(());
+    }
+    let axis = axis_index(params.axis, out.dims.len())?;
+    let (clamped, targets) = wrapped(b, indices, out.dims[axis])?;
+    let indices = b.cast(indices, clamped.dtype)?;
+    let valid = b.pair(Operator::EqTensor, indices, clamped, DType::Bool, &indices.dims)?;
+    Scatter::new(b, targets, valid)?.write(b, out, axis, values)
+}
+
+pub(super) fn store_in_cache(b: &mut Builder, inputs: &[Tensor], caches: &[Tensor]) -> Result<()> {
+    let (slots, capacity) = (inputs[4], caches[0].dims[0] * caches[0].dims[1]);
+    if slots.is_empty() {
+        return Ok(());
+    }
+    let targets = b.clamp(slots, 0, capacity as i64 - 1)?;
+    let valid = b.pair(Operator::EqTensor, slots, targets, DType::Bool, &slots.dims)?;
+    let scatter = Scatter::new(b, targets, valid)?;
+    for (rows, cache) in inputs.iter().zip(caches).filter(|(_, cache)| !cache.is_empty()) {
+        let width = cache.len() / capacity;
+        scatter.write(
+            b,
+            cache.reshaped(&[capacity, width]),
+            0,
+            rows.reshaped(&[slots.len(), width]),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! From a node to aclnn calls. Each call is one task, and its first phase gives its scratch size.
+//!
+//! The limits heeded here are those that the operators' pages give for Atlas A2. On another chip
+//! the first phase has the last word, at setup.
+
+mod attention;
+mod builder;
+mod elementwise;
+mod indexing;
+mod matmul;
+mod movement;
+mod reduction;
+mod view;
+
+use ar_acl_sys::Operator;
+use ar_core::device::{Lowering, Operand};
+use ar_core::{DType, Op, Result, TensorDesc};
+
+use crate::call::{Call, Param};
+use crate::context::Current;
+use crate::status::AclResult;
+use builder::Builder;
+use view::Tensor;
+
+pub(crate) fn lower(
+    cx: &Current,
+    op: &Op,
+    inputs: &[TensorDesc],
+    outputs: &[TensorDesc],
+) -> Result<Lowering> {
+    let tensors = |descs: &[TensorDesc], operand: fn(usize) -> Operand| -> Vec<_> {
+        descs
+            .iter()
+            .enumerate()
+            .map(|(port, desc)| Tensor::whole(operand(port), desc.dtype(), desc.shape()))
+            .collect()
+    };
+    let (xs, outs) = (tensors(inputs, Operand::Input), tensors(outputs, Operand::Output));
+    let (x, out, mut builder) = (xs[0], outs[0], Builder::new(cx));
+    let b = &mut builder;
+    if outs.iter().all(Tensor::is_empty) {
+        return Ok(builder.finish(op, inputs, outputs));
+    }
+    b.check_values(op, inputs);
+    match op {
+        Op::Unary(unary) => elementwise::unary(b, unary.function, x.flat(), out.flat()),
+        Op::Binary(binary) => elementwise::binary(b, binary.function, x, xs[1], out),
+        Op::Cast(_) => b.cast_into(out, x),
+        Op::Where(_) => b.select_into(out, x, xs[1], xs[2]),
+        Op::MatMul(params) => matmul::matmul(b, params, &xs, out),
+        Op::Reduce(params) => reduction::reduce(b, params, x, out),
+        Op::ArgReduce(params) => reduction::position(b, params, x, out),
+        Op::Softmax(params) => reduction::softmax(b, params, x, out),
+        Op::RmsNorm(norm) => reduction::rms_norm(b, norm.eps, &xs, out),
+        Op::LayerNorm(norm) => reduction::layer_norm(b, norm.eps, &xs, out),
+        Op::Rope(params) => attention::rope(b, params, &xs, &outs),
+        Op::ReshapeAndCache(_) => indexing::store_in_cache(b, &xs, &outs),
+        Op::PagedAttention(params) => attention::paged(b, params, &xs, out),
+        Op::Duplicate(_) | Op::BroadcastTo(_) => b.copy(out, x),
+        Op::Assign(_) => b.copy(out, xs[1]),
+        Op::IndexCopy(params) => indexing::index_copy(b, params, xs[1], xs[2], out),
+        Op::Transpose(params) => b.copy(out, x.permuted(&params.permutation(x.dims.len())?)),
+        Op::Slice(params) => movement::slice(b, params, x, out),
+        Op::Concat(params) => movement::concat(b, params, &xs, out),
+        Op::Gather(params) => indexing::gather(b, params, x, xs[1], out),
+        Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
+    }?;
+    Ok(builder.finish(op, inputs, outputs))
+}
+
+/// Plans one simple call, which fails if this chip's kernels are not installed.
+pub(crate) fn probe_kernels(cx: &Current) -> Option<AclResult> {
+    let tensor = |slot| {
+        Param::Tensor(Box::new(Tensor::whole(Operand::Input(0), DType::F32, &[8]).in_slot(slot)))
+    };
+    let (operator, params) = (Operator::Abs, vec![tensor(0), tensor(1)]);
+    let call = Call { operator, phases: cx.context.library.phases(operator)?, params };
+    Some(builder::workspace_size(cx, &call).map(drop))
+}

@@ -1,0 +1,103 @@
+//! A device's streams, and the thread that sees its runs to their end.
+//!
+//! Every run forks from stream 0 and joins it again, so runs follow one another on the device with
+//! no further events.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use ar_acl_sys::Library;
+use ar_core::sync::{Monitor, lock};
+use ar_core::{Error, Result};
+use crossbeam_channel::Sender;
+
+use crate::allocator::Allocator;
+use crate::capture::Captures;
+use crate::context::{Context, Current};
+use crate::handles::{DeviceBlock, Event, PinnedBlock, Stream};
+use crate::run::NpuRun;
+use crate::status::AclResult;
+
+pub(crate) struct Lane {
+    pub stream: Arc<Stream>,
+    pub id: Option<u32>,
+    /// The id of the last kernel that was queued on it.
+    pub last_task: Option<u32>,
+}
+
+/// Streams and events that plans take turns to use. They are made on first need.
+#[derive(Default)]
+pub(crate) struct Kit {
+    pub lanes: Vec<Lane>,
+    pub events: Vec<Event>,
+}
+
+impl Kit {
+    pub fn grow_to(&mut self, cx: &Current, lanes: usize, events: usize) -> AclResult {
+        while self.lanes.len() < lanes {
+            let stream = Arc::new(Stream::new(cx)?);
+            self.lanes.push(Lane { id: stream.id(cx)?, stream, last_task: None });
+        }
+        while self.events.len() < events {
+            self.events.push(Event::new(cx)?);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Kits {
+    pub live: Kit,
+    /// A stream that is capturing may not be synchronised, and earlier runs' streams have to be.
+    pub capturing: Kit,
+}
+
+pub(crate) struct Queue {
+    // Dropped first: a capture must not outlive the memory that it uses.
+    pub captures: Arc<Captures>,
+    /// Held while a run is being queued.
+    pub kits: Mutex<Kits>,
+    pub device_memory: Arc<Allocator<DeviceBlock>>,
+    pub pinned_memory: Arc<Allocator<PinnedBlock>>,
+    /// Events for snapshots that are not in use, and the number that are.
+    pub snapshot_events: Monitor<(Vec<Event>, usize)>,
+    /// Oldest first, from before their first task is queued.
+    pub unfinished: Mutex<VecDeque<Arc<NpuRun>>>,
+    to_finish: Sender<Arc<NpuRun>>,
+    pub context: Arc<Context>,
+}
+
+impl Queue {
+    pub fn new(library: &'static Library, ordinal: u32) -> Result<Arc<Self>> {
+        let context = Context::new(library, ordinal)?;
+        let (to_finish, runs) = crossbeam_channel::unbounded::<Arc<NpuRun>>();
+        // The thread holds nothing between runs, and ends when the queue is dropped.
+        let finisher = std::thread::Builder::new().name(format!("ar-npu-{ordinal}"));
+        let spawned = finisher.spawn(move || runs.into_iter().for_each(|run| run.finish()));
+        spawned.map_err(|cause| Error::new(cause).within("cannot start a thread"))?;
+        let captures = Arc::new(Captures::default());
+        let users = Arc::downgrade(&captures);
+        let before_free = move |block| {
+            users.upgrade().into_iter().for_each(|users| users.forget_users_of(&block))
+        };
+        Ok(Arc::new(Self {
+            captures,
+            kits: Mutex::default(),
+            device_memory: Allocator::new(&context, Box::new(before_free)),
+            pinned_memory: Allocator::new(&context, Box::new(|_| {})),
+            snapshot_events: Monitor::default(),
+            unfinished: Mutex::default(),
+            to_finish,
+            context,
+        }))
+    }
+
+    pub fn begin(&self, run: &Arc<NpuRun>) {
+        lock(&self.unfinished).push_back(run.clone());
+    }
+
+    /// Call once all of the run's tasks are queued, in the order of `begin`.
+    pub fn finish_later(&self, run: &Arc<NpuRun>) {
+        self.to_finish.send(run.clone()).expect("the thread outlives the queue");
+    }
+}
