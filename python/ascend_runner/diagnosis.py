@@ -32,8 +32,9 @@ class Diagnosis:
 
     def report(self) -> str:
         """Markdown that reads well as plain text, for a terminal or a bug report."""
+        host = f"Python {platform.python_version()}, {platform.machine()}"
         facts = {
-            "ascend-runner": f"{_native.VERSION}, Python {platform.python_version()}, {platform.machine()}",
+            "ascend-runner": f"{_native.VERSION}, {host}",
             "Device": self.device,
             "CANN": self.root,
             "Libraries": ", ".join(self.libraries),

@@ -61,8 +61,8 @@ class Runner(_native.Runner):
 
     With `reuse_memory` off, every intermediate has memory of its own. `cache_size` bounds the
     number of plans kept. `sync_each_node` is for debugging: nodes run one at a time in program
-    order, and even `submit` raises at the one that fails. `capture` and `reuse_executors` let an NPU
-    replay recorded launches and keep aclnn executors; they never change results.
+    order, and even `submit` raises at the one that fails. `capture` and `reuse_executors` let
+    an NPU replay recorded launches and keep aclnn executors; they never change results.
     """
 
     _graph: _native.Graph
