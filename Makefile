@@ -18,7 +18,7 @@ $(VENV)/.ready: pyproject.toml
 	touch $@
 
 build: $(VENV)/.ready
-	$(BIN)/maturin develop --locked --extras models
+	$(BIN)/maturin develop --locked --extras models,onnx
 
 # One library under each of AscendCL's file names. It is for tests, and is not in the wheel.
 sim:
@@ -46,7 +46,6 @@ test: lint sim
 	$(BIN)/pytest
 
 bench: build sim
-	$(BIN)/pip install --quiet --group bench
 	cargo bench --locked
 	$(BIN)/python benches/run.py
 

@@ -20,7 +20,14 @@ settings.load_profile("seeded")
 os.environ["ASCEND_HOME_PATH"] = str(simulator.ROOT)
 
 # Where the order of streams matters, the simulator runs under several seeds.
-SEEDED = {"test_runner", "test_streams", "test_variables", "test_tensors", "test_dump"}
+SEEDED = {
+    "test_dynamic",
+    "test_runner",
+    "test_streams",
+    "test_variables",
+    "test_tensors",
+    "test_dump",
+}
 NPU_ONLY = {"test_npu_launch", "test_npu_faults"}
 
 

@@ -131,7 +131,7 @@ def test_every_primitive_is_in_the_table():
     composed = {
         "abs", "concat", "mod", "pow", "bitwise_and", "bitwise_or", "invert", "clip", "reciprocal",
         "isnan", "isinf", "isfinite", "reshape", "expand_dims", "squeeze", "swapaxes",
-        "split", "stack",
+        "split", "stack", "sort", "argsort", "flatnonzero", "nonzero", "compress", "unique",
     }  # fmt: skip
     tested = re.findall(r"\w+", " ".join([*selftest._ANY_NUMBER, *selftest._FLOATS]))
     assert set(ops.__all__) - composed <= set(tested)

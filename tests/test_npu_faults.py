@@ -1,15 +1,17 @@
 """Failed calls and faulting kernels, injected by the simulator."""
 
+import contextlib
 import gc
 import itertools
 import shutil
+import threading
 
 import ascend_runner as ar
 import numpy as np
 import pytest
 import simulator
 from ascend_runner import ops
-from helpers import assert_close
+from helpers import assert_close, run_python
 
 X = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
 
@@ -137,7 +139,7 @@ AT_CLOSING = {
 
 def test_a_failure_of_each_call_in_turn_is_an_error_and_leaks_nothing(device, tmp_path):
     gc.collect()
-    before, reported, unreported = simulator.live(), set(), []
+    before, unreported = simulator.live(), []
     for skip in itertools.count():
         simulator.fail_call(skip=skip)
         try:
@@ -158,17 +160,21 @@ def test_a_failure_of_each_call_in_turn_is_an_error_and_leaks_nothing(device, tm
         if error:
             assert f"{call} failed" in error
             assert "an injected failure" in error
-            reported.add(call)
         elif call not in NOT_FAILURES:
             unreported.append((skip, call))
     assert {call for _, call in unreported} <= AT_CLOSING
     assert unreported[0][0] > skip - 120
-    assert {
+    # Two threads make the calls, so counting them can step over one.
+    for call in (
         "aclmdlRICaptureEnd",
         "aclmdlRIDestroy",
         "aclrtSynchronizeEvent",
         "aclSetTensorAddr",
-    } < reported
+    ):
+        simulator.fail_call(call)
+        with pytest.raises(ar.Error, match=f"{call} failed"):
+            whole_life(tmp_path / call)
+        simulator.reset()
 
 
 def test_handles_balance_over_a_hundred_thousand_launches(device):
@@ -201,3 +207,75 @@ def test_a_bad_index_leaves_the_other_rows_alone(device):
         with pytest.raises(ar.Error, match="index 9"):
             runner(at=at, new=[7] * len(at))
     assert runner.variables["rows"].numpy()[[0, 2, 3]].tolist() == [0, 2, 3]
+
+
+def warm_binding(function, device, **options):
+    g = ar.Graph("Four")
+    y = g.input("x", X.shape, "float32")
+    for _ in range(4):
+        y = function(y)
+    g.output("y", y)
+    binding = ar.Runner(g, device, **options).setup().bind(x=ar.tensor(X, device))
+    for _ in range(3):
+        binding.execute()
+    return binding
+
+
+def test_a_fault_among_two_replays_blames_no_innocent_node(device):
+    bindings = [warm_binding(function, device) for function in (ops.negative, ops.absolute)]
+    simulator.set("paused")
+    simulator.fault_kernel(4 + 2)
+    runs = [binding.submit() for binding in bindings]
+    simulator.set("paused", 0)
+    with pytest.raises(ar.Error) as caught:
+        runs[1].wait()
+    assert "Neg" not in str(caught.value)
+
+
+def test_a_neighbour_that_synchronises_cannot_swallow_a_fault(device):
+    faulty = warm_binding(ops.negative, device)
+    neighbour = warm_binding(ops.absolute, device, sync_each_node=True)
+    simulator.set("idle:aclnnAbs")
+    stop = threading.Event()
+
+    def step():
+        while not stop.is_set():
+            with contextlib.suppress(ar.Error):
+                neighbour.execute()
+
+    thread = threading.Thread(target=step)
+    thread.start()
+    try:
+        for _ in range(300):
+            simulator.fault_kernel(3)
+            with pytest.raises(ar.Error):
+                faulty.execute()
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_capture_that_cannot_be_ended_gives_way_to_plain_launches(device):
+    simulator.set("aclmdlRICaptureEnd", 507903)
+    assert_close(warm_binding(ops.negative, device).execute()["y"].numpy(), X)
+
+
+def test_memory_is_kept_when_a_stream_cannot_be_waited_for():
+    code = """
+        import gc, os, sys, numpy as np, ascend_runner as ar
+        sys.path.insert(0, sys.argv[1])
+        import simulator
+        from test_npu_faults import warm_binding
+        binding = warm_binding(abs, "npu:0", capture=False)
+        simulator.set("paused")
+        simulator.set("aclrtSynchronizeStream", 507046)
+        try:
+            binding.execute()
+        except ar.Error:
+            del binding
+        gc.collect()
+        simulator.reset()
+        warm_binding(abs, "npu:0")
+        print(simulator.take_violations(), flush=True)
+    """
+    assert run_python(code, simulator.ROOT.parents[1] / "tests") == "[]\n"

@@ -19,6 +19,8 @@ from .diagnosis import Diagnosis, doctor
 from .dumping import Dump, dump
 from .graph import Graph
 from .models import Decoder, Generation, generate
+from .onnx_import import from_onnx
+from .profiling import Profile, TaskRecord, profile
 from .runner import Node, Runner, Stats
 from .value import Value
 
@@ -32,11 +34,13 @@ __all__ = [
     "Graph",
     "Node",
     "Plan",
+    "Profile",
     "Run",
     "Runner",
     "Stats",
     "StoredTensor",
     "Task",
+    "TaskRecord",
     "Tensor",
     "UnsupportedError",
     "Value",
@@ -45,10 +49,12 @@ __all__ = [
     "dump",
     "empty",
     "from_dlpack",
+    "from_onnx",
     "generate",
     "load",
     "memory",
     "ops",
+    "profile",
     "save",
     "tensor",
 ]

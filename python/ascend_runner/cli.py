@@ -5,11 +5,14 @@ import os
 import sys
 from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
 import ascend_runner as ar
+
+from .tensor_files import read_inputs, write_outputs
 
 FAULT_FOUND = 1
 NOT_DONE = 2
@@ -82,6 +85,107 @@ def generate(
         click.echo(
             f"dumped {dumped.tensors} tensors of {dumped.runs} steps ({size}) into {dump}", err=True
         )
+
+
+@commands.command()
+@click.argument("model", type=click.Path())
+@click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
+@click.option("-o", "--output", type=click.Path(), metavar="FILE.npz", help="Save the outputs.")
+@click.option("--device", default="cpu", show_default=True)
+@click.option("--dump", type=click.Path(), metavar="DIR", help="Dump every operator.")
+@click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace for Perfetto.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def run(
+    model: str,
+    inputs: tuple[str, ...],
+    output: str | None,
+    device: str,
+    dump: str | None,
+    profile: str | None,
+    as_json: bool,
+) -> None:
+    """Run an ONNX MODEL on .npy, .bin or .npz files.
+
+    A .npz file gives its arrays by name. Another file gives the input NAME, or the input that it
+    is named after, or the model's only input.
+    """
+    graph = ar.from_onnx(model)
+    arrays, runner = read_inputs(inputs, list(graph.inputs)), ar.Runner(graph, device)
+    with (
+        nullcontext() if dump is None else ar.dump(dump) as dumped,
+        nullcontext() if profile is None else ar.profile(profile) as profiled,
+    ):
+        results = runner(arrays)
+    if output is not None:
+        write_outputs(output, results)
+    if as_json:
+        facts = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in results.items()}
+        click.echo(json.dumps({"outputs": facts}))
+    else:
+        for name, array in results.items():
+            click.echo(f"{name}: {array.dtype}{list(array.shape)}")
+            if output is None:
+                click.echo(array)
+    if profiled:
+        click.echo(profiled.table(), err=as_json)
+    if dumped:
+        click.echo(f"dumped {dumped.tensors} tensors into {dump}", err=True)
+
+
+def _parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    pairs = [item.rpartition("=")[::2] for item in given]
+    if not all(name and length.strip().isdecimal() for name, length in pairs):
+        raise click.BadParameter(f"given {', '.join(given)}, expected such as batch=4")
+    return {name.strip(): int(length) for name, length in pairs}
+
+
+def _lengths(names: list[str], given: dict[str, int]) -> dict[str, int]:
+    if unknown := [name for name in given if name not in names]:
+        raise ar.Error(f"given the dimension {unknown[0]!r}, expected one of {names}")
+    for name in names:
+        if name not in given:
+            click.echo(f"planning for {name}=1; --dim sets it", err=True)
+    return dict.fromkeys(names, 1) | given
+
+
+@commands.command()
+@click.argument("model")
+@click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
+@click.option(
+    "--dim", multiple=True, callback=_parse_dims, metavar="NAME=N", help="A dynamic length."
+)
+@click.option("--device", default="cpu", show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(
+    model: str, inputs: tuple[str, ...], dim: dict[str, int], device: str, as_json: bool
+) -> None:
+    """Show the tasks, memory and host synchronisations of MODEL, and run nothing.
+
+    MODEL is an ONNX file, planned for --dim or for files as `run` takes them, or a decoder as
+    `generate` takes it, planned for --dim tokens=N.
+    """
+    is_onnx = Path(model).is_file() or model.lower().endswith(".onnx")
+    if inputs and (dim or not is_onnx):
+        raise click.UsageError("input files go with an ONNX model, and without --dim")
+    if not is_onnx:
+        tokens = _lengths(["tokens"], dim)["tokens"]
+        planned = ar.Decoder(model, device=device).plan(tokens)
+    elif inputs:
+        graph = ar.from_onnx(model)
+        planned = ar.Runner(graph, device).setup(read_inputs(inputs, list(graph.inputs)))
+    else:
+        graph = ar.from_onnx(model)
+        declared: dict[str, Any] = {name: value.shape for name, value in graph.inputs.items()}
+        names = {x: None for shape in declared.values() for x in shape if isinstance(x, str)}
+        lengths = _lengths(list(names), dim)
+        shapes = {name: [lengths.get(x, x) for x in shape] for name, shape in declared.items()}
+        planned = ar.Runner(graph, device).setup(shapes)
+    if not as_json:
+        click.echo(planned.explain())
+        return
+    fields = "stream_sizes stream_offsets intermediate_size tiling_size workspace_size host_syncs"
+    tasks = [{"path": x.path, "stream": x.stream, "info": x.info} for x in planned.tasks]
+    click.echo(json.dumps({**{x: getattr(planned, x) for x in fields.split()}, "tasks": tasks}))
 
 
 @commands.command()

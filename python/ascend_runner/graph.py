@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import _native
-from ._arrays import as_dtype, to_json
+from ._arrays import DType, as_dtype, to_json
 from ._native import Error
 from .value import Value
 
@@ -22,9 +23,14 @@ _PACKAGE = Path(__file__).parent
 # The models are users of the graph, so their own lines are the ones to record.
 _PLUMBING = tuple(str(_PACKAGE / name) for name in ("graph.py", "value.py", f"ops{os.sep}"))
 
+# An importer sets it, so that errors point into the imported model.
+imported_source: ContextVar[tuple[str, int] | None] = ContextVar("imported_source", default=None)
+
 
 def caller() -> tuple[str, int]:
     """The file and line that called into the graph-building API."""
+    if source := imported_source.get():
+        return source
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
@@ -56,11 +62,17 @@ class Graph:
             self._core = _native.Graph(name)
         self.name = name
         self._stream = 0
+        self._inputs: dict[str, int] = {}
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return {name: Value(self, index) for name, index in self._inputs.items()}
 
     def input(self, name: str, shape: Sequence[int | str] | int, dtype: DTypeLike) -> Value:
         """Declare an input. A named dimension is dynamic, and is equal wherever it appears."""
         with _naming("input", name):
-            return Value(self, self._core.add_input(name, as_dtype(dtype), _shape_json(shape)))
+            self._inputs[name] = self._core.add_input(name, as_dtype(dtype), _shape_json(shape))
+            return Value(self, self._inputs[name])
 
     def constant(self, name: str, value: ArrayLike) -> Value:
         """Add a weight. It is copied, so later changes to `value` have no effect."""
@@ -117,8 +129,22 @@ class Graph:
     def _literal(self, value: ArrayLike) -> Value:
         return Value(self, self._core.add_constant(None, value))
 
-    def _apply(self, op: str, inputs: Sequence[Value], **params: Any) -> list[Value]:
+    def _apply(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        late: Mapping[str, Value] | None = None,
+        declared: Sequence[tuple[DType, list[int | None]]] = (),
+        /,
+        **params: Any,
+    ) -> list[Value]:
+        """`late` maps places among the parameters, such as `/shape/0`, to the values that fill
+        them. The outputs then cannot be inferred, and are `declared`.
+        """
         indices = [self._index_of(value) for value in inputs]
+        places = [(place, self._index_of(value)) for place, value in (late or {}).items()]
         described = to_json({"op": op, **params})
-        node, outputs = self._core.add_node(described, indices, self._stream, caller())
+        node, outputs = self._core.add_node(
+            described, indices, places, list(declared), self._stream, caller()
+        )
         return [Value(self, index, node) for index in outputs]

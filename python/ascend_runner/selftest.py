@@ -84,6 +84,13 @@ _ANY_NUMBER: dict[str, Case] = {
     "concatenate": lambda x, y: [ops.concatenate([x, y], axis) for axis in (0, 1)],
     "getitem": lambda x, _: [x[1:, 3], x[::-2, 1::3]],
     "take": lambda x, _: [ops.take(x, [[3, -1], [0, 3]], axis) for axis in (0, 1)],
+    "shape, arange": lambda x, _: [ops.shape(x), ops.arange(ops.shape(x)[0])],
+    "cumsum": lambda x, _: [ops.cumsum(ops.floor(x), axis) for axis in (0, 1)],
+    "top_k": lambda x, _: [*ops.top_k(x, 3), *ops.top_k(x, 12, 0, largest=False)],
+    "take_along_axis": lambda x, _: ops.take_along_axis(x, [[3, -1], [0, 3]], 1),
+    "scatter": lambda x, y: [
+        ops.scatter(x, [[3, -1]], y[:1, :2], 0, reduction) for reduction in (None, "add", "mul")
+    ],
     "assign": lambda x, _: ops.assign(_state(x, "state", *SHAPE), x),
     "index_copy": lambda x, _: ops.index_copy(_state(x, "state", 5, 32), [4, -5], x[:2]),
     "(three streams)": _on_streams,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._arrays import Array, as_contiguous, as_dtype
-from .._native import Binding, Error, Tensor, UnsupportedError, empty, tensor
+from .._native import Binding, Error, Plan, Tensor, UnsupportedError, empty, tensor
 from ..runner import Runner
 from . import llama
 from .config import Config
@@ -107,6 +107,16 @@ class Decoder:
         length = len(ids) + int(count) - 1
         self.config.check_length(length)
         return self._decode(ids.astype(np.int32), length) if count else iter(())
+
+    def plan(self, tokens: int = 1) -> Plan:
+        """The plan of a first step over that many tokens."""
+        self.config.check_length(tokens)
+        blocks = -(-tokens // llama.BLOCK_SIZE)
+        zeros = np.zeros(llama.cache_shape(self.config, blocks), self.dtype)
+        with self._binding_lock:
+            for name in self.runner.variables:
+                self.runner.set_variable(name, zeros)
+            return self.runner.setup(tokens=(tokens,), positions=(tokens,), block_ids=(blocks,))
 
     def _decode(self, ids: Array, length: int) -> Iterator[tuple[int, Tensor]]:
         device, blocks = self.runner.device, -(-length // llama.BLOCK_SIZE)

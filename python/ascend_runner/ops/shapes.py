@@ -8,9 +8,12 @@ import numpy as np
 
 from .._native import Error, UnsupportedError
 from ..value import Value
+from ._late import Length, apply_late, has_values, static_length, unknown
 from ._operands import Axes, Operand, apply, as_value, cast, graph_of, operator, promote, value_of
 
 _INT64 = np.dtype("int64")
+
+Dims = Sequence[Length | str] | Length | str
 
 
 def _axis(axis: int, rank: int) -> int:
@@ -19,10 +22,15 @@ def _axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
-def _dims(shape: Sequence[int | str] | int | str) -> object:
+def _reshaped(op: str, x: Value, shape: Dims) -> Value:
     if isinstance(shape, list | tuple) and any(dim is None for dim in shape):
         raise Error(f"given the shape {shape}; for a length that only setup can tell, give -1")
-    return [shape] if isinstance(shape, int | str | np.integer) else shape
+    is_one = shape.ndim == 0 if isinstance(shape, Value) else np.isscalar(shape)
+    dims: Any = [shape] if is_one else shape
+    if not has_values(dims):
+        return apply(op, x, shape=dims)
+    declared = [None] * static_length(dims) if isinstance(dims, Value) else dims
+    return apply_late(op, x, declared, shape=dims)[0]
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Value]:
@@ -37,25 +45,40 @@ def index_value(x: Operand, indices: Operand) -> Value:
     is_empty_list = isinstance(indices, list) and not indices
     value = as_value(graph, indices, _INT64 if is_empty_list else None)
     if value.dtype.kind == "b":
-        raise UnsupportedError("given bool indices; selecting by a mask is not implemented")
+        raise UnsupportedError("given bool indices; select by a mask with ops.compress")
     if value.dtype.kind not in "iu":
         raise Error(f"given {value.dtype} indices, expected integers")
     return value if value.dtype == np.int32 else cast(graph, value, _INT64)
 
 
 @operator
-def reshape(x: Value, shape: Sequence[int | str] | int) -> Value:
-    """`shape` may hold the names of dynamic dimensions, and one -1."""
-    return apply("Reshape", x, shape=_dims(shape))
+def shape(x: Value) -> Value:
+    """The lengths of the axes, as int64. The host works out any shape that follows from them."""
+    return apply("ShapeOf", x)
+
+
+def length_of(x: Value, axis: int) -> Length:
+    length = x.shape[axis]
+    return length if isinstance(length, int) else shape(x)[axis]
 
 
 @operator
-def expand_dims(x: Value, axis: Axes) -> Value:
+def reshape(x: Value, shape: Dims) -> Value:
+    """`shape` may hold the names of dynamic dimensions, integer values, and one -1."""
+    return _reshaped("Reshape", x, shape)
+
+
+@operator
+def expand_dims(x: Value, axis: Axes | Value) -> Value:
+    if isinstance(axis, Value):
+        return apply_late("ExpandDims", x, unknown(x, static_length(axis)), axis=axis)[0]
     return apply("ExpandDims", x, axis=axis)
 
 
 @operator
-def squeeze(x: Value, axis: Axes | None = None) -> Value:
+def squeeze(x: Value, axis: Axes | Value | None = None) -> Value:
+    if isinstance(axis, Value):
+        return apply_late("Squeeze", x, unknown(x, -static_length(axis)), axis=axis)[0]
     if axis is None:
         if not all(isinstance(dim, int) for dim in value_of(x).shape):
             raise Error(f"given {x!r}, whose dynamic axes may or may not be 1; name the axis")
@@ -77,8 +100,8 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
 
 
 @operator
-def broadcast_to(x: Value, shape: Sequence[int | str] | int) -> Value:
-    return apply("BroadcastTo", x, shape=_dims(shape))
+def broadcast_to(x: Value, shape: Dims) -> Value:
+    return _reshaped("BroadcastTo", x, shape)
 
 
 @operator
@@ -141,7 +164,11 @@ def getitem(x: Value, key: Any) -> Value:
     if arrays and (len(picked) > 1 or len(along) < len(keys)):
         raise UnsupportedError("an array of indices combines only with slices")
     slices = [[None, None, 1] if axis in arrays else _axis_slice(k) for axis, k in enumerate(along)]
-    if any(taken != [None, None, 1] for taken in slices):
+    if has_values(slices):
+        whole = [not has_values(taken) and taken == [None, None, 1] for taken in slices]
+        declared = [dim if is_whole else None for dim, is_whole in zip(x.shape, whole, strict=True)]
+        x = apply_late("Slice", x, declared, slices=slices)[0]
+    elif any(taken != [None, None, 1] for taken in slices):
         x = apply("Slice", x, slices=slices)
     elif not arrays and x.graph._core.is_variable(x._index):
         x = apply("Duplicate", x)

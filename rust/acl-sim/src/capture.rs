@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread::{self, ThreadId};
 
 use ar_acl_sys::*;
@@ -106,7 +105,7 @@ impl Sim {
         let model = self.models.get(&model).ok_or_else(|| stale("model"))?;
         for task in model.tasks() {
             if let Task::Record(token) = task {
-                token.store(false, Ordering::Relaxed);
+                *lock(token) = None;
             }
         }
         let copy = |lane: &Stream| Stream {

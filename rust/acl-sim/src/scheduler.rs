@@ -1,9 +1,8 @@
 //! Runs queued tasks, in an order that the seed chooses among those that the waits allow.
 
 use std::ffi::c_void;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use ar_acl_sys::*;
 
@@ -11,8 +10,8 @@ use crate::executors::Kernel;
 use crate::memory::Span;
 use crate::state::*;
 
-/// A point on a stream, and whether the stream has passed it.
-pub type Token = Arc<AtomicBool>;
+/// A point on a stream, and when the stream passed it.
+pub type Token = Arc<Mutex<Option<Instant>>>;
 
 #[derive(Clone)]
 pub enum Task {
@@ -55,7 +54,7 @@ pub fn run_until(goal: &Token) -> Outcome {
     loop {
         // One task at a time, so that other threads can queue more meanwhile.
         let mut sim = sim();
-        if goal.load(Ordering::Relaxed) {
+        if lock(goal).is_some() {
             return Ok(());
         } else if sim.controls.is_on_for("paused", "") {
             drop(sim);
@@ -69,7 +68,7 @@ pub fn run_until(goal: &Token) -> Outcome {
 impl Sim {
     fn step(&mut self) -> Outcome {
         let ready = self.streams.iter().filter(|(_, stream)| match stream.queue.front() {
-            Some((Task::Wait(token), _)) => token.load(Ordering::Relaxed),
+            Some((Task::Wait(token), _)) => lock(token).is_some(),
             next => next.is_some(),
         });
         let ready: Vec<_> = ready.map(|(&handle, _)| handle).collect();
@@ -105,7 +104,7 @@ impl Sim {
             Task::Copy([to, from]) => unsafe { from.on_host().copy_to(to.on_host(), to.len) },
             // SAFETY: this is the function and the data that the caller queued.
             Task::Host(function, data) => as_callback(|| unsafe { function(data as _) }),
-            Task::Record(token) => token.store(true, Ordering::Relaxed),
+            Task::Record(token) => *lock(&token) = Some(Instant::now()),
             Task::Wait(_) => {}
             Task::Replay(model) => return self.start_replay(stream, model),
         }

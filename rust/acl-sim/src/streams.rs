@@ -30,6 +30,7 @@ pub struct Stream {
 pub struct Event {
     pub context: Handle,
     can_be_awaited: bool,
+    is_timed: bool,
     /// Its latest record. One that was never recorded counts as complete.
     record: Option<Record>,
 }
@@ -173,7 +174,12 @@ pub unsafe extern "C" fn aclrtCreateEventExWithFlag(out: *mut aclrtEvent, flag: 
         let handle = sim.new_handle();
         sim.events.insert(
             handle,
-            Event { context, can_be_awaited: flag & ACL_EVENT_SYNC != 0, record: None },
+            Event {
+                context,
+                can_be_awaited: flag & ACL_EVENT_SYNC != 0,
+                is_timed: flag & ACL_EVENT_TIME_LINE != 0,
+                record: None,
+            },
         );
         Ok(handle)
     };
@@ -245,4 +251,32 @@ pub extern "C" fn aclrtSynchronizeEvent(event: aclrtEvent) -> aclError {
         None => Ok(()),
     };
     status(NAME, record.and_then(wait))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclrtEventElapsedTime(
+    ms: *mut f32,
+    start: aclrtEvent,
+    end: aclrtEvent,
+) -> aclError {
+    call("aclrtEventElapsedTime", |sim| {
+        let mut passed = |event| {
+            let event = sim.event(event)?;
+            let record = event.record.as_ref().filter(|_| event.is_timed);
+            let passed =
+                record.and_then(|record| lock(&record.token).map(|time| (record.stream, time)));
+            passed.ok_or_else(|| {
+                violation(ACL_ERROR_RT_PARAM_INVALID, "an event is not timed, or not complete")
+            })
+        };
+        let (start, end) = (passed(start)?, passed(end)?);
+        if start.0 != end.0 {
+            return Err(violation(
+                ACL_ERROR_RT_PARAM_INVALID,
+                "the events are on different streams",
+            ));
+        }
+        // SAFETY: the caller passes a place for the result.
+        unsafe { put(ms, (end.1 - start.1).as_secs_f32() * 1e3) }
+    })
 }

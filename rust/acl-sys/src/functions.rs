@@ -77,6 +77,9 @@ macro_rules! with_functions {
                     aclrtStreamGetId(stream: aclrtStream, streamId: *mut i32) -> aclError;
                     aclrtGetThreadLastTaskId(taskId: *mut u32) -> aclError;
                 }
+                "profiling" {
+                    aclrtEventElapsedTime(ms: *mut f32, startEvent: aclrtEvent, endEvent: aclrtEvent) -> aclError;
+                }
                 "the runtime's version in reports" {
                     aclsysGetVersionNum(pkgName: *mut c_char, versionNum: *mut i32) -> aclError;
                 }

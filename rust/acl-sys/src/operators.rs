@@ -25,6 +25,7 @@ macro_rules! with_operators {
             Ceil(input: Tensor, out: Tensor);
             Clamp(input: Tensor, clipValueMin: Scalar, clipValueMax: Scalar, out: Tensor);
             Cos(input: Tensor, out: Tensor);
+            Cumsum(input: Tensor, dim: Int, dtype: DataType, out: Tensor);
             Div(input: Tensor, other: Tensor, out: Tensor);
             EqTensor(input: Tensor, other: Tensor, out: Tensor);
             Erf(input: Tensor, out: Tensor);
@@ -35,6 +36,7 @@ macro_rules! with_operators {
             Floor(input: Tensor, out: Tensor);
             // hicann/ops-math: math/floor_div/docs/aclnnFloorDivide&aclnnInplaceFloorDivide.md
             FloorDivide(input: Tensor, other: Tensor, out: Tensor);
+            Gather(input: Tensor, dim: Int, index: Tensor, out: Tensor);
             GatherV2(input: Tensor, dim: Int, index: Tensor, out: Tensor);
             GeTensor(input: Tensor, other: Tensor, out: Tensor);
             GeluV2(x: Tensor, approximate: Int, y: Tensor);
@@ -71,6 +73,7 @@ macro_rules! with_operators {
             Round(input: Tensor, out: Tensor);
             Rsqrt(input: Tensor, out: Tensor);
             SWhere(condition: Tensor, input: Tensor, other: Tensor, out: Tensor);
+            Scatter(input: Tensor, dim: Int, index: Tensor, src: Tensor, reduce: Int, out: Tensor);
             Sigmoid(input: Tensor, out: Tensor);
             Silu(input: Tensor, out: Tensor);
             Sin(input: Tensor, out: Tensor);
@@ -78,6 +81,7 @@ macro_rules! with_operators {
             Sqrt(input: Tensor, out: Tensor);
             Sub(input: Tensor, other: Tensor, alpha: Scalar, out: Tensor);
             Tanh(input: Tensor, out: Tensor);
+            Topk(input: Tensor, k: Int, dim: Int, largest: Bool, sorted: Bool, valuesOut: Tensor, indicesOut: Tensor);
         }
     };
 }

@@ -76,6 +76,7 @@ constants! {
     ACL_MEMCPY_DEVICE_TO_HOST: aclrtMemcpyKind = 2;
     ACL_MEMCPY_DEVICE_TO_DEVICE: aclrtMemcpyKind = 3;
     ACL_EVENT_SYNC: u32 = 1;
+    ACL_EVENT_TIME_LINE: u32 = 8;
     ACL_MODEL_RI_CAPTURE_MODE_GLOBAL: aclmdlRICaptureMode = 0;
     ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL: aclmdlRICaptureMode = 1;
     ACL_MODEL_RI_CAPTURE_MODE_RELAXED: aclmdlRICaptureMode = 2;

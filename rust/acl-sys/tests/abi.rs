@@ -27,6 +27,7 @@ fn in_c(rust: &str) -> String {
     let name = match rust.as_str() {
         "c_void" => "void",
         "c_char" => "char",
+        "f32" => "float",
         "usize" => "size_t",
         "i32" => "int32_t",
         "u32" => "uint32_t",

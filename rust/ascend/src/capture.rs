@@ -22,7 +22,7 @@ use crate::status::Status;
 const MAX_CAPTURES: usize = 16;
 
 /// What a task answers when it synchronises or copies from pageable memory, as a capture forbids.
-const CANNOT_BE_CAPTURED: [i32; 7] = [
+pub(crate) const CANNOT_BE_CAPTURED: [i32; 7] = [
     ACL_ERROR_RT_STREAM_CAPTURED,
     ACL_ERROR_RT_EVENT_CAPTURED,
     ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,

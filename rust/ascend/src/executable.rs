@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ar_acl_sys::{ACL_ERROR_RT_FEATURE_NOT_SUPPORT, ACL_MEMCPY_DEVICE_TO_HOST};
+use ar_acl_sys::ACL_MEMCPY_DEVICE_TO_HOST;
 use ar_core::device::{Executable, Kernel, Launch, Pace, Run, Shortcuts};
 use ar_core::program::Program;
 use ar_core::sync::lock;
@@ -13,7 +13,7 @@ use ar_core::{Error, Op, Result, TensorDesc};
 
 use crate::allocator::padded;
 use crate::call::Call;
-use crate::capture::{Capture, Segment, is_out_of_resources};
+use crate::capture::{CANNOT_BE_CAPTURED, Capture, Segment, is_out_of_resources};
 use crate::context::Current;
 use crate::install::check_not_forked;
 use crate::issue::{Issuer, Reuse, Stop};
@@ -178,8 +178,8 @@ impl NpuExecutable {
                 return Ok(Some(capture));
             }
             Err(Stop::Call(_, status)) if is_out_of_resources(&status) => captures.forget_all(),
-            // Some chips have the functions but not the feature.
-            Err(Stop::Call(_, status)) if status.is_one_of(&[ACL_ERROR_RT_FEATURE_NOT_SUPPORT]) => {
+            // Some chips have the functions but not the feature, and no task may be to blame.
+            Err(Stop::Call(_, status)) if status.is_one_of(&CANNOT_BE_CAPTURED) => {
                 state.may_capture = false;
             }
             Err(stop) => return Err(stop),
@@ -198,8 +198,10 @@ impl NpuExecutable {
         kits: &mut Kits,
     ) -> Result<(), Stop> {
         let (bases, state) = (launch.bound.bases(), &mut *lock(&self.state));
-        // Observers and single steps need the host between nodes.
-        let is_plain = launch.observer.is_none() && launch.pace != Pace::NodeByNode;
+        // Observers, profiles and single steps need the host between nodes.
+        let is_plain = launch.observer.is_none()
+            && launch.profiler.is_none()
+            && launch.pace != Pace::NodeByNode;
         let capture = match state.may_capture && is_plain {
             true => self.capture_for(cx, bases, state, &mut kits.capturing)?,
             false => None,
@@ -235,6 +237,13 @@ impl Executable for NpuExecutable {
     unsafe fn submit(self: Arc<Self>, launch: Launch) -> Result<Arc<dyn Run>> {
         let queue = &self.queue;
         queue.context.check()?;
+        if launch.profiler.is_some()
+            && queue.context.library.functions.aclrtEventElapsedTime.is_none()
+        {
+            return Err(Error::unsupported(
+                "profiling needs aclrtEventElapsedTime, which this CANN lacks",
+            ));
+        }
         // Our own runs are in order already. Any other device's have to be awaited here.
         for earlier in &launch.after {
             let ours = (&*earlier.run as &dyn Any).downcast_ref::<NpuRun>();

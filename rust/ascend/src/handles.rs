@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ar_acl_sys::*;
 
@@ -134,10 +135,26 @@ impl Stream {
 
 impl Event {
     pub fn new(cx: &Current) -> AclResult<Self> {
+        Self::with_flag(cx, ACL_EVENT_SYNC)
+    }
+
+    pub fn timed(cx: &Current) -> AclResult<Self> {
+        Self::with_flag(cx, ACL_EVENT_TIME_LINE)
+    }
+
+    fn with_flag(cx: &Current, flag: u32) -> AclResult<Self> {
         // SAFETY: `raw` is writable.
-        Self::create(cx, |raw| unsafe {
-            acl!(cx.functions, aclrtCreateEventExWithFlag(raw, ACL_EVENT_SYNC))
-        })
+        Self::create(cx, |raw| unsafe { acl!(cx.functions, aclrtCreateEventExWithFlag(raw, flag)) })
+    }
+
+    /// For two timed events that one stream has passed.
+    pub fn since(&self, cx: &Current, earlier: &Self) -> AclResult<Duration> {
+        let mut ms = 0.0;
+        // SAFETY: both are live, and `ms` is writable.
+        unsafe {
+            acl!(cx.functions, optional aclrtEventElapsedTime(&mut ms, earlier.raw(), self.raw()))
+        }?;
+        Ok(Duration::try_from_secs_f32(ms / 1e3).unwrap_or_default())
     }
 
     pub fn synchronize(&self, cx: &Current) -> AclResult {

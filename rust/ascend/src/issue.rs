@@ -14,6 +14,7 @@ use crate::faults::Mark;
 use crate::handles::Stream;
 use crate::queue::Kit;
 use crate::status::{AclResult, Status, acl};
+use crate::timer::Tick;
 
 /// The event of a kit that forks and joins streams. The others serve a program's waits.
 const FORK: usize = 0;
@@ -43,6 +44,10 @@ pub(crate) enum Reuse {
 /// Told of each task as it is queued.
 pub(crate) trait Watcher {
     fn marked(&mut self, mark: Mark);
+
+    fn tick(&mut self, _task: usize, _tick: Tick, _stream: &Stream) -> AclResult {
+        Ok(())
+    }
 
     fn passing(&mut self, _task: usize, _side: Side, _stream: &Stream) -> Result<(), Stop> {
         Ok(())
@@ -114,6 +119,7 @@ impl Issuer<'_> {
         let (cx, executable) = (self.cx, self.executable);
         let (lane, events) = (&mut kit.lanes[executable.lane_of(task)], &kit.events);
         let failed = |status| Stop::Call(Some(task), status);
+        watcher.tick(task, Tick::Begun, &lane.stream).map_err(failed)?;
         // Tasks before `first` were joined before this stretch was forked.
         for &awaited in
             executable.program.tasks[task].waits.iter().filter(|&&awaited| awaited >= first)
@@ -121,7 +127,12 @@ impl Issuer<'_> {
             let event = executable.event_of[awaited].expect("an awaited task has an event");
             lane.stream.wait_for(cx, &events[event]).map_err(failed)?;
         }
+        watcher.tick(task, Tick::Awaited, &lane.stream).map_err(failed)?;
         watcher.passing(task, Side::Before, &lane.stream)?;
+        watcher.tick(task, Tick::Observed, &lane.stream).map_err(failed)?;
+        if !matches!(executable.kernels[task], NpuKernel::Call(_)) {
+            watcher.tick(task, Tick::Prepared, &lane.stream).map_err(failed)?;
+        }
         match &executable.kernels[task] {
             NpuKernel::Nothing => {}
             NpuKernel::Check(check) => {
@@ -135,7 +146,7 @@ impl Issuer<'_> {
             }
             NpuKernel::Call(call) => {
                 // SAFETY: the caller's promise.
-                unsafe { self.launch(task, call, &lane.stream) }.map_err(failed)?;
+                unsafe { self.launch(task, call, &lane.stream, watcher) }.map_err(failed)?;
                 if let Some(stream) = lane.id {
                     let mut last = 0;
                     // SAFETY: `last` is writable.
@@ -150,8 +161,10 @@ impl Issuer<'_> {
                 }
             }
         }
+        watcher.tick(task, Tick::Launched, &lane.stream).map_err(failed)?;
         // Before the event, so that no other stream can overwrite what an observer is copying.
         watcher.passing(task, Side::After, &lane.stream)?;
+        watcher.tick(task, Tick::Done, &lane.stream).map_err(failed)?;
         executable.event_of[task]
             .map_or(Ok(()), |event| lane.stream.record(cx, &events[event]).map_err(failed))
     }
@@ -159,7 +172,13 @@ impl Issuer<'_> {
     /// # Safety
     ///
     /// As for `issue`.
-    unsafe fn launch(&mut self, task: usize, call: &Call, stream: &Stream) -> AclResult {
+    unsafe fn launch(
+        &mut self,
+        task: usize,
+        call: &Call,
+        stream: &Stream,
+        watcher: &mut dyn Watcher,
+    ) -> AclResult {
         let (cx, args) = (self.cx, self.executable.program.args_of(task));
         let address_of = |slot: usize| self.bases[args[slot].region] + args[slot].offset;
         let scratch = args.iter().position(|arg| arg.role == Role::Scratch);
@@ -178,6 +197,7 @@ impl Issuer<'_> {
                 (prepared, keep)
             }
         };
+        watcher.tick(task, Tick::Prepared, stream)?;
         // SAFETY: the addresses come from a verified plan over memory that the caller keeps valid.
         unsafe { prepared.launch(cx, call, scratch, stream) }?;
         *reuse = if keep { Reuse::Granted(prepared) } else { Reuse::Refused };

@@ -17,6 +17,7 @@ mod queue;
 mod run;
 mod status;
 mod tap;
+mod timer;
 
 pub use ar_acl_sys::{Missing, Problem};
 pub use install::{Installation, advice, inspect};

@@ -63,6 +63,8 @@ pub(crate) struct Queue {
     pub snapshot_events: Monitor<(Vec<Event>, usize)>,
     /// Oldest first, from before their first task is queued.
     pub unfinished: Mutex<VecDeque<Arc<NpuRun>>>,
+    /// A stream reports an error once. Whoever may receive it holds this until it is passed on.
+    pub settling: Mutex<()>,
     to_finish: Sender<Arc<NpuRun>>,
     pub context: Arc<Context>,
 }
@@ -87,6 +89,7 @@ impl Queue {
             pinned_memory: Allocator::new(&context, Box::new(|_| {})),
             snapshot_events: Monitor::default(),
             unfinished: Mutex::default(),
+            settling: Mutex::default(),
             to_finish,
             context,
         }))

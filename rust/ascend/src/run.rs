@@ -15,7 +15,8 @@ use crate::executable::{NpuExecutable, NpuKernel};
 use crate::faults::{self, Fault, Mark};
 use crate::handles::{Event, PinnedBlock, Stream};
 use crate::issue::Stop;
-use crate::status::{Status, meaning};
+use crate::status::{AclResult, Status, meaning};
+use crate::timer::Timer;
 
 /// How long a fault's callback may trail the synchronisation that reported the fault.
 const CALLBACK_DELAY: Duration = Duration::from_millis(200);
@@ -30,6 +31,7 @@ struct Work {
     checked_values: Option<Lease<PinnedBlock>>,
     marks: Mutex<Vec<Mark>>,
     checks: Mutex<Checks>,
+    timer: Mutex<Timer>,
 }
 
 #[derive(Default)]
@@ -62,7 +64,7 @@ impl NpuRun {
         let checked_values =
             has_checks.then(|| queue.pinned_memory.lease(executable.checked_bytes)).transpose()?;
         let ordinal = queue.context.ordinal;
-        let (capture, marks, checks) = Default::default();
+        let (capture, marks, checks, timer) = Default::default();
         let work = Some(Arc::new(Work {
             capture,
             executable,
@@ -71,6 +73,7 @@ impl NpuRun {
             checked_values,
             marks,
             checks,
+            timer,
         }));
         Ok(Arc::new(Self {
             ordinal,
@@ -91,7 +94,14 @@ impl NpuRun {
     }
 
     pub fn mark(&self, mark: Mark) {
-        self.work().inspect(|work| lock(&work.marks).push(mark));
+        if let Some(work) = self.work() {
+            lock(&work.marks).push(mark);
+            lock(&work.timer).ids = Some((mark.stream, mark.last));
+        }
+    }
+
+    pub fn with_timer(&self, action: impl FnOnce(&mut Timer) -> AclResult) -> AclResult {
+        self.work().map_or(Ok(()), |work| action(&mut lock(&work.timer)))
     }
 
     pub fn mark_check(&self, copied: Event) {
@@ -138,9 +148,14 @@ impl NpuRun {
     /// their tasks were queued behind or beside the faulty one, and its ids may not tell which.
     pub fn settle<'a>(&self, cx: &Current, streams: impl Iterator<Item = &'a Stream>) {
         let Some(work) = self.work() else { return };
-        // A call that failed may not have waited, and memory is released on the strength of it.
+        let _settling = lock(&work.executable.queue.settling);
+        // A call that failed may not have waited, so the device may still be using the memory.
         let synchronize = |stream: &Stream| {
-            stream.synchronize(cx).inspect_err(|_| drop(stream.synchronize(cx))).err()
+            let status = stream.synchronize(cx).err()?;
+            if stream.synchronize(cx).is_err() {
+                std::mem::forget(work.clone());
+            }
+            Some(status)
         };
         let reported = streams.map(synchronize).fold(None, Option::or);
         let faults = faults::pending(
@@ -152,7 +167,17 @@ impl NpuRun {
         }
         let runs: Vec<_> = lock(&work.executable.queue.unfinished).iter().cloned().collect();
         let traced = faults.iter().find_map(|fault| {
-            runs.iter().find_map(|run| Some((run, run.work()?.explain(fault, reported.as_ref())?)))
+            let explain = |run: &Arc<NpuRun>, status| run.work()?.explain(fault, status);
+            let mut owners =
+                runs.iter().filter_map(|run| Some((run, explain(run, reported.as_ref())?)));
+            // A launch is known by its stream too. Captures can share task ids.
+            let launched = owners.clone().find(|(run, _)| explain(run, None).is_some());
+            launched.or_else(|| {
+                let first = owners.next()?;
+                let (_, (_, error)) = &first;
+                let agree = owners.all(|(_, (_, other))| other.to_string() == error.to_string());
+                agree.then_some(first)
+            })
         });
         let error = match (traced, reported) {
             (Some((run, (task, error))), _) => {
@@ -220,6 +245,10 @@ impl NpuRun {
                     self.state.lock().failure = Some((0, error));
                 }
                 self.judge_checks(&cx, usize::MAX).unwrap_or_else(|error| self.fail(0, error));
+                if let Some(profiler) = work.launch.profiler.as_deref() {
+                    let reported = lock(&work.timer).report(&cx, profiler, 0);
+                    reported.unwrap_or_else(|status| self.fail(usize::MAX, status.into()));
+                }
             }
             // The device may still be using the memory.
             Err(_) => std::mem::forget(work.clone()),

@@ -16,6 +16,7 @@ use crate::issue::{Stop, Watcher};
 use crate::queue::Queue;
 use crate::run::NpuRun;
 use crate::status::AclResult;
+use crate::timer::Tick;
 
 /// Each snapshot in flight takes an event, and the smallest chips have 1,023.
 const MAX_SNAPSHOTS: usize = 256;
@@ -30,6 +31,16 @@ pub(crate) struct RunWatcher<'a> {
 impl Watcher for RunWatcher<'_> {
     fn marked(&mut self, mark: Mark) {
         self.run.mark(mark);
+    }
+
+    fn tick(&mut self, task: usize, tick: Tick, stream: &Stream) -> AclResult {
+        let Some(profiler) = self.launch.profiler.as_deref() else { return Ok(()) };
+        let kind = match self.executable.kernels[task] {
+            NpuKernel::Call(_) => "ACLNN",
+            NpuKernel::Check(_) => "MEMCPY",
+            NpuKernel::Nothing => "NONE",
+        };
+        self.run.with_timer(|timer| timer.tick(self.cx, profiler, (task, kind), tick, stream))
     }
 
     fn passing(&mut self, task: usize, side: Side, stream: &Stream) -> Result<(), Stop> {

@@ -6,7 +6,7 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -133,7 +133,32 @@ pub struct Launch {
     pub bound: Arc<dyn Bound>,
     pub after: Vec<Dependency>,
     pub observer: Option<Box<dyn Observer>>,
+    pub profiler: Option<Box<dyn Profiler>>,
     pub pace: Pace,
+}
+
+/// How long each phase of one task took.
+#[derive(Clone, Copy, Debug)]
+pub struct TaskTimes {
+    pub task: usize,
+    /// What runs it, such as `CPU`.
+    pub kind: &'static str,
+    /// The device's own numbers, where it tells them.
+    pub stream_id: Option<u32>,
+    pub task_id: Option<u32>,
+    pub block_dim: Option<u32>,
+    /// When it began to compute.
+    pub start: Instant,
+    pub awaiting: Duration,
+    pub prepare: Duration,
+    pub launch: Duration,
+    pub compute: Duration,
+    pub callback: Duration,
+}
+
+/// Is told of every task of one run that has ended.
+pub trait Profiler: Send + Sync {
+    fn record(&self, times: TaskTimes);
 }
 
 /// The memory of one run. The device holds it until the run has ended.

@@ -13,6 +13,10 @@ pub enum Region {
     Output(usize),
     Weight(usize),
     Variable(usize),
+    /// A value that this segment makes for a later one, or for the host.
+    Kept(usize),
+    /// A value that an earlier segment made.
+    Carried(usize),
 }
 
 impl fmt::Display for Region {
@@ -23,6 +27,9 @@ impl fmt::Display for Region {
             Self::Output(index) => write!(f, "output {index}"),
             Self::Weight(index) => write!(f, "weight {index}"),
             Self::Variable(index) => write!(f, "variable {index}"),
+            Self::Kept(value) | Self::Carried(value) => {
+                write!(f, "tensor {value}, which crosses segments")
+            }
         }
     }
 }

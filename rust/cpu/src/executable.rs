@@ -4,11 +4,13 @@ use std::sync::Arc;
 use ar_core::Result;
 use ar_core::device::{Executable, Kernel, Launch, Pace, Run, own_kernels};
 use ar_core::program::Program;
-use ar_kernels::parallel::GRAIN;
 
 use crate::kernel::CpuKernel;
 use crate::run::CpuRun;
 use crate::threads;
+
+/// From this many operations a run is handed over, so that its caller stays free to see Ctrl-C.
+const LONG_RUN: usize = 1 << 28;
 
 /// Consecutive tasks of one stream, with no wait or event between them.
 pub(crate) struct Segment {
@@ -32,6 +34,7 @@ pub(crate) struct CpuExecutable {
     pub kernels: Vec<CpuKernel>,
     /// Only the streams that have tasks.
     pub lanes: Vec<Lane>,
+    cost: usize,
 }
 
 impl CpuExecutable {
@@ -45,7 +48,7 @@ impl CpuExecutable {
         let mut lanes: Vec<_> = (0..program.stream_count).map(empty_lane).collect();
         for (index, task) in program.tasks.iter().enumerate() {
             let Lane { tasks, segments, .. } = &mut lanes[task.stream];
-            let (heavy, awaited) = (kernels[index].cost > 2 * GRAIN, awaited[index]);
+            let (heavy, awaited) = (kernels[index].is_heavy(), awaited[index]);
             tasks.push(index);
             match segments.last_mut() {
                 Some(open) if !open.awaited && task.waits.is_empty() => {
@@ -56,7 +59,8 @@ impl CpuExecutable {
             }
         }
         lanes.retain(|lane| !lane.tasks.is_empty());
-        Ok(Self { program, kernels, lanes })
+        let cost = kernels.iter().fold(0, |total: usize, kernel| total.saturating_add(kernel.cost));
+        Ok(Self { program, kernels, lanes, cost })
     }
 }
 
@@ -65,7 +69,7 @@ impl Executable for CpuExecutable {
         // Waking a thread costs far more than a small plan, so a waiting caller does the work.
         let inline = match launch.pace {
             Pace::Background => false,
-            Pace::Blocking => self.lanes.len() == 1,
+            Pace::Blocking => self.lanes.len() == 1 && self.cost < LONG_RUN,
             Pace::NodeByNode => true,
         };
         let queued_lanes = if inline { &[] } else { &self.lanes[..] };

@@ -2,6 +2,7 @@ use std::slice;
 
 use ar_core::program::Arg;
 use ar_core::{Op, Result, TensorDesc};
+use ar_kernels::parallel::GRAIN;
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
@@ -20,6 +21,11 @@ impl CpuKernel {
             Ok(())
         };
         Self { body: Box::new(body), cost }
+    }
+
+    /// Whether it has work for several cores, and so has to run in the pool.
+    pub fn is_heavy(&self) -> bool {
+        self.cost > 2 * GRAIN
     }
 
     /// Runs the operator's checks of its inputs' values first, so that the kernel can trust them.

@@ -1,10 +1,13 @@
 //! The CPU device: the reference that needs no NPU. Its streams are threads.
 
+mod evaluate;
 mod executable;
 mod kernel;
 mod lower;
 mod run;
 mod threads;
+
+pub use evaluate::evaluate;
 
 use std::sync::Arc;
 

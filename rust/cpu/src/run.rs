@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use ar_core::device::{Launch, Run, Side, Snapshot, Tap};
+use ar_core::device::{Launch, Run, Side, Snapshot, Tap, TaskTimes};
 use ar_core::program::Program;
 use ar_core::sync::Monitor;
 use ar_core::{Error, HostBuffer, Result};
@@ -63,10 +63,11 @@ impl CpuRun {
                     let finished = |&task: &usize| state.reached[tasks[task].stream] > task;
                     state.error.is_some() || waits.iter().all(finished)
                 };
+                let waiting = work.launch.profiler.is_some().then(Instant::now);
                 if self.state.wait_until(may_go_on, None).error.is_some() {
                     break;
                 }
-                work.run_tasks(indices.iter().copied(), segment.heavy)?;
+                work.run_tasks(indices.iter().copied(), segment.heavy, waiting)?;
                 if segment.awaited {
                     self.state.lock().reached[lane.stream] = indices[indices.len() - 1] + 1;
                     self.state.notify();
@@ -101,7 +102,7 @@ impl Run for CpuRun {
             self.take_part(|work| {
                 let CpuExecutable { program, lanes, .. } = &*work.executable;
                 let heavy = lanes.iter().flat_map(|lane| &lane.segments).any(|part| part.heavy);
-                work.run_tasks(0..program.tasks.len(), heavy)
+                work.run_tasks(0..program.tasks.len(), heavy, None)
             });
         }
     }
@@ -125,13 +126,19 @@ impl Work {
         first_failure.map_err(Error::of_earlier_run)
     }
 
-    fn run_tasks(&self, tasks: impl Iterator<Item = usize> + Send, heavy: bool) -> Result<()> {
+    /// `waiting` is when the first task began to wait, if the run is profiled.
+    fn run_tasks(
+        &self,
+        tasks: impl Iterator<Item = usize> + Send,
+        heavy: bool,
+        mut waiting: Option<Instant>,
+    ) -> Result<()> {
         let run_all = || {
             let mut current = 0;
             let outcome = catch_unwind(AssertUnwindSafe(|| {
                 tasks.into_iter().try_for_each(|task| {
                     current = task;
-                    self.run_task(task)
+                    self.run_task(task, waiting.take())
                 })
             }));
             outcome
@@ -142,7 +149,7 @@ impl Work {
     }
 
     #[inline]
-    fn run_task(&self, task: usize) -> Result<()> {
+    fn run_task(&self, task: usize, waiting: Option<Instant>) -> Result<()> {
         let CpuExecutable { program, kernels, .. } = &*self.executable;
         let (slots, bases) = (program.args_of(task), self.launch.bound.bases());
         let observer = self.launch.observer.as_deref();
@@ -151,14 +158,38 @@ impl Work {
                 observer.observe(program.tasks[task].node, side, &TaskTap { program, task, bases });
             }
         };
+        let profiler = self.launch.profiler.as_deref();
+        let now = || profiler.map(|_| Instant::now());
+        let begun = now();
         if observer.is_some() && program.starts_node(task) {
             observe(Side::Before);
         }
+        let start = now();
         // SAFETY: `submit`'s caller keeps the regions valid and apart. Earlier runs and this task's
         // waits have been awaited, and the verifier has shown that this orders every overlap.
         (kernels[task].body)(&mut unsafe { Args::new(slots, bases) })?;
+        let computed = now();
         if observer.is_some() && program.ends_node(task) {
             observe(Side::After);
+        }
+        if let (Some(profiler), Some(begun), Some(start), Some(computed)) =
+            (profiler, begun, start, computed)
+        {
+            let threads = if kernels[task].is_heavy() { rayon::current_num_threads() } else { 1 };
+            // Setup has prepared everything, and a launch is a plain call.
+            profiler.record(TaskTimes {
+                task,
+                kind: "CPU",
+                stream_id: Some(program.tasks[task].stream as u32),
+                task_id: Some(task as u32),
+                block_dim: Some(threads as u32),
+                start,
+                awaiting: waiting.map_or(Duration::ZERO, |waiting| begun - waiting),
+                prepare: Duration::ZERO,
+                launch: Duration::ZERO,
+                compute: computed - start,
+                callback: (start - begun) + computed.elapsed(),
+            });
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use num_traits::Float;
-use rten_simd::ops::{BitOps, FloatOps};
+use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use rten_simd::{Isa, SimdUnaryOp};
 use rten_vecmath as vecmath;
 
@@ -20,7 +20,7 @@ pub trait Real: Number + Float {
     fn silu_all(xs: &mut [Self]);
     fn gelu_all(xs: &mut [Self]);
     fn gelu_tanh_all(xs: &mut [Self]);
-    fn erf(self) -> Self;
+    fn erf_all(xs: &mut [Self]);
     fn rint(self) -> Self;
 }
 
@@ -32,6 +32,23 @@ impl SimdUnaryOp<f32> for SignedTanh {
     fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
         let ops = isa.f32();
         ops.or(ops.abs(vecmath::Tanh::apply(isa, x)), ops.and(x, ops.splat(-0.0)))
+    }
+}
+
+/// rten's erf is within 7e-7, which near 0 is most of the result. There, the Taylor series is used.
+struct Erf;
+
+impl SimdUnaryOp<f32> for Erf {
+    #[inline(always)]
+    fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
+        const DIVISORS: [f32; 8] = [1.0, -3.0, 10.0, -42.0, 216.0, -1320.0, 9360.0, -75600.0];
+        let ops = isa.f32();
+        let (square, mut series) = (ops.mul(x, x), ops.zero());
+        for divisor in DIVISORS.into_iter().rev() {
+            series =
+                ops.mul_add(series, square, ops.splat(std::f32::consts::FRAC_2_SQRT_PI / divisor));
+        }
+        ops.select(ops.mul(series, x), vecmath::Erf::apply(isa, x), ops.lt(square, ops.splat(0.5)))
     }
 }
 
@@ -68,8 +85,8 @@ impl Real for f32 {
         vecmath::ApproxGelu {}.map_mut(xs);
     }
 
-    fn erf(self) -> f32 {
-        libm::erff(self)
+    fn erf_all(xs: &mut [f32]) {
+        Erf.map_mut(xs);
     }
 
     #[inline(always)]
@@ -115,8 +132,8 @@ impl Real for f64 {
         update(xs, |x| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()));
     }
 
-    fn erf(self) -> f64 {
-        libm::erf(self)
+    fn erf_all(xs: &mut [f64]) {
+        update(xs, libm::erf);
     }
 
     #[inline(always)]

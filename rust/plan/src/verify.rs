@@ -141,8 +141,10 @@ impl Shadow {
     ) -> Result<(), (Fault, Range<usize>)> {
         let (bytes, writes) = (arg.offset..arg.offset + arg.len, arg.role.writes());
         let stream = program.tasks[task].stream;
-        let starts_empty =
-            matches!(program.regions[arg.region].0, Region::Workspace | Region::Output(_));
+        let starts_empty = matches!(
+            program.regions[arg.region].0,
+            Region::Workspace | Region::Output(_) | Region::Kept(_)
+        );
         self.split_at(bytes.start);
         self.split_at(bytes.end);
         let mut pieces = 0;
@@ -190,7 +192,8 @@ pub fn verify(program: &Program) -> Result<(), Violation> {
             let (region, size) = program.regions[arg.region];
             let violation = |(fault, bytes)| Violation { task, fault, region, bytes };
             let whole = |fault| violation((fault, arg.offset..arg.offset.saturating_add(arg.len)));
-            let read_only = matches!(region, Region::Input(_) | Region::Weight(_));
+            let read_only =
+                matches!(region, Region::Input(_) | Region::Weight(_) | Region::Carried(_));
             if arg.offset.checked_add(arg.len).is_none_or(|end| end > size) {
                 return Err(whole(Fault::OutOfRange));
             } else if region == Region::Workspace && arg.offset % 512 != 0 {

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use ar_core::device::Device;
 use ar_core::{DType, Graph, TensorDesc, bail, ensure};
-use ar_runtime::{Execution, Plan, Runner};
+use ar_runtime::{Execution, Host, Plan, Runner};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::arguments::{self, Object, by_port};
 use crate::array::{HostArray, copy_to_numpy, into_numpy};
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use crate::log;
 use crate::tensor::Tensor;
 
@@ -136,35 +136,78 @@ type ToNumpy = for<'py> fn(Python<'py>, &ar_runtime::Tensor) -> Result<Object<'p
 
 /// A plan with its addresses resolved. Every launch of it uses the same memory.
 #[pyclass(frozen, module = "ascend_runner")]
-#[derive(Clone)]
 pub struct Binding {
     binding: Arc<ar_runtime::Binding>,
     delivery: Arc<Delivery>,
 }
 
-impl Binding {
-    fn launch(&self, py: Python, will_wait: bool) -> Result<Execution> {
-        log::write(py, log::DEBUG, self.binding.runner(), || self.binding.trace())?;
-        Ok(py.detach(|| self.binding.launch(will_wait))?)
+/// Logs each segment, and keeps the waits between segments open to Ctrl-C.
+struct Caller {
+    traces: bool,
+    /// The exception behind the error that stopped the launch.
+    raised: Option<Failure>,
+}
+
+impl Caller {
+    fn in_python(&mut self, action: impl FnOnce(Python) -> Result<()>) -> ar_core::Result<()> {
+        self.raised = Python::attach(action).err();
+        self.raised.as_ref().map_or(Ok(()), |_| Err(ar_core::Error::new("stopped by the caller")))
+    }
+}
+
+impl Host for Caller {
+    fn launching(&mut self, binding: &ar_runtime::Binding) -> ar_core::Result<()> {
+        if !self.traces {
+            return Ok(());
+        }
+        self.in_python(|py| Ok(log::write(py, log::DEBUG, binding.runner(), || binding.trace())?))
     }
 
-    /// For a binding that is never launched again, so its outputs can be handed over as they are.
-    pub fn execute_once<'py>(self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
-        wait(py, &self.launch(py, true)?, None)?;
-        self.results(py, into_numpy)
+    fn wait(&mut self, execution: &Execution) -> ar_core::Result<()> {
+        execution
+            .wait_for(Duration::ZERO)
+            .unwrap_or_else(|| self.in_python(|py| wait(py, execution, None)))
     }
+}
 
-    fn named_outputs(&self) -> impl Iterator<Item = (&str, &ar_runtime::Tensor)> {
-        let names = self.binding.plan().graph().outputs().iter().map(|port| port.name.as_str());
-        names.zip(self.binding.outputs())
+fn named_outputs(
+    binding: &ar_runtime::Binding,
+) -> impl Iterator<Item = Result<(&str, &ar_runtime::Tensor)>> {
+    binding.plan().graph().outputs().iter().zip(binding.outputs()).map(
+        |(port, tensor)| match tensor {
+            Some(tensor) => Ok((port.name.as_str(), tensor)),
+            None => {
+                bail!("the shape of output {:?} depends on data; take it from a run", port.name)
+            }
+        },
+    )
+}
+
+fn device_outputs<'py>(
+    py: Python<'py>,
+    binding: &ar_runtime::Binding,
+) -> Result<Bound<'py, PyDict>> {
+    let outputs = PyDict::new(py);
+    for output in named_outputs(binding) {
+        let (name, tensor) = output?;
+        outputs.set_item(name, Tensor(tensor.clone()))?;
     }
+    Ok(outputs)
+}
 
-    fn results<'py>(&self, py: Python<'py>, to_numpy: ToNumpy) -> Result<Bound<'py, PyDict>> {
+impl Delivery {
+    fn results<'py>(
+        &self,
+        py: Python<'py>,
+        execution: &Execution,
+        to_numpy: ToNumpy,
+    ) -> Result<Bound<'py, PyDict>> {
         let results = PyDict::new(py);
-        for (index, (name, tensor)) in self.named_outputs().enumerate() {
-            match self.delivery.given.get(index) {
+        for (index, output) in named_outputs(execution.binding()).enumerate() {
+            let (name, tensor) = output?;
+            match self.given.get(index) {
                 Some(Some(given)) => results.set_item(name, given)?,
-                _ if self.delivery.on_device => results.set_item(name, Tensor(tensor.clone()))?,
+                _ if self.on_device => results.set_item(name, Tensor(tensor.clone()))?,
                 _ => results.set_item(name, to_numpy(py, tensor)?)?,
             }
         }
@@ -172,27 +215,41 @@ impl Binding {
     }
 }
 
+impl Binding {
+    fn launch(&self, py: Python, will_wait: bool) -> Result<Execution> {
+        let mut caller = Caller { traces: log::is_enabled(py, log::DEBUG)?, raised: None };
+        let launched = py.detach(|| self.binding.launch(will_wait, &mut caller));
+        launched.map_err(|error| caller.raised.unwrap_or(error.into()))
+    }
+
+    fn run<'py>(&self, py: Python<'py>, to_numpy: ToNumpy) -> Result<Bound<'py, PyDict>> {
+        let execution = self.launch(py, true)?;
+        wait(py, &execution, None)?;
+        self.delivery.results(py, &execution, to_numpy)
+    }
+
+    /// For a binding that is never launched again, so its outputs can be handed over as they are.
+    pub fn execute_once<'py>(self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        self.run(py, into_numpy)
+    }
+}
+
 #[pymethods]
 impl Binding {
     /// The tensors that each launch writes.
     #[getter]
-    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let outputs = PyDict::new(py);
-        for (name, tensor) in self.named_outputs() {
-            outputs.set_item(name, Tensor(tensor.clone()))?;
-        }
-        Ok(outputs)
+    fn outputs<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        device_outputs(py, &self.binding)
     }
 
     /// Run, wait, and return the outputs by name.
     fn execute<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
-        wait(py, &self.launch(py, true)?, None)?;
-        self.results(py, copy_to_numpy)
+        self.run(py, copy_to_numpy)
     }
 
     /// Start a run and return its handle.
     pub fn submit(&self, py: Python) -> Result<Run> {
-        Ok(Run { execution: self.launch(py, false)?, binding: self.clone() })
+        Ok(Run { execution: self.launch(py, false)?, delivery: self.delivery.clone() })
     }
 }
 
@@ -215,7 +272,7 @@ fn wait(py: Python, execution: &Execution, timeout: Option<Duration>) -> Result<
 #[pyclass(frozen, module = "ascend_runner")]
 pub struct Run {
     execution: Execution,
-    binding: Binding,
+    delivery: Arc<Delivery>,
 }
 
 #[pymethods]
@@ -228,8 +285,8 @@ impl Run {
 
     /// The outputs on the device. Other runs can take them at once, and will wait for this one.
     #[getter]
-    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        self.binding.outputs(py)
+    fn outputs<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        device_outputs(py, self.execution.binding())
     }
 
     /// Wait, and return the outputs by name or raise the run's first error.
@@ -240,6 +297,6 @@ impl Run {
             &self.execution,
             timeout.map(|given| arguments::seconds(given, "timeout")).transpose()?,
         )?;
-        self.binding.results(py, copy_to_numpy)
+        self.delivery.results(py, &self.execution, copy_to_numpy)
     }
 }

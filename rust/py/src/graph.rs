@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ar_core::graph::{Source, ValueId};
+use ar_core::graph::{Late, Source, ValueId};
 use ar_core::op::DimSpec;
 use ar_core::program::Region;
-use ar_core::{Dim, Error, Format, HostBuffer, Op, TensorDesc, ensure};
+use ar_core::{Dim, Error, Format, HostBuffer, Op, Signature, TensorDesc, ensure, shape_from};
 use numpy::PyArrayDescr;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -79,13 +79,22 @@ impl Graph {
         &mut self,
         op: &str,
         inputs: Vec<ValueId>,
+        late: Vec<(String, ValueId)>,
+        declared: Vec<(Bound<PyArrayDescr>, Vec<Option<usize>>)>,
         stream: usize,
         source: (String, u32),
     ) -> Result<(usize, Vec<ValueId>)> {
         let source = self.source(source);
         let op = Op::from_json(op)
             .map_err(|error| error.within(format_args!("given the parameters {op}")))?;
-        let node = self.graph.add_node(op, &inputs, stream, source)?;
+        let signature = |(dtype, dims): (Bound<PyArrayDescr>, Vec<Option<usize>>)| {
+            let dims =
+                shape_from(dims.into_iter().map(|dim| dim.map_or(Dim::Unknown, Dim::Known)))?;
+            Ok(Signature { dtype: from_numpy_dtype(&dtype)?, dims })
+        };
+        let declared = declared.into_iter().map(signature).collect::<Result<_>>()?;
+        let late = late.into_iter().map(|(place, value)| Late { place, value }).collect();
+        let node = self.graph.add_late_node(op, &inputs, late, declared, stream, source)?;
         Ok((node, self.graph.nodes()[node].outputs.to_vec()))
     }
 

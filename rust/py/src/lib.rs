@@ -12,6 +12,7 @@ mod graph;
 mod log;
 mod memory;
 mod plan;
+mod profile;
 mod runner;
 mod tensor;
 
@@ -28,6 +29,7 @@ mod _native {
         graph::Graph,
         memory::{align, pack, stream_offsets},
         plan::{Plan, Task},
+        profile::Profile,
         runner::Runner,
         tensor::{Tensor, empty, from_dlpack, tensor},
     };

@@ -9,6 +9,17 @@ pub const DEBUG: u8 = 10;
 pub const INFO: u8 = 20;
 pub const WARNING: u8 = 30;
 
+fn logger(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static LOGGER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let find =
+        || py.import("logging")?.call_method1("getLogger", ("ascend_runner",)).map(Bound::unbind);
+    Ok(LOGGER.get_or_try_init(py, find)?.bind(py))
+}
+
+pub fn is_enabled(py: Python, level: u8) -> PyResult<bool> {
+    logger(py)?.call_method1(intern!(py, "isEnabledFor"), (level,))?.is_truthy()
+}
+
 /// Logs `lines` with ATB's prefix: the runner's name and its execute count.
 pub fn write<I: IntoIterator<Item = String>>(
     py: Python,
@@ -16,14 +27,10 @@ pub fn write<I: IntoIterator<Item = String>>(
     runner: &Runner,
     lines: impl FnOnce() -> I,
 ) -> PyResult<()> {
-    static LOGGER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let find =
-        || py.import("logging")?.call_method1("getLogger", ("ascend_runner",)).map(Bound::unbind);
-    let logger = LOGGER.get_or_try_init(py, find)?.bind(py);
-    if logger.call_method1(intern!(py, "isEnabledFor"), (level,))?.is_truthy()? {
+    if is_enabled(py, level)? {
         let prefix = format!("{}:{}", runner.name(), runner.stats().executes.count());
         for line in lines() {
-            logger.call_method1("log", (level, format!("{prefix} {line}")))?;
+            logger(py)?.call_method1("log", (level, format!("{prefix} {line}")))?;
         }
     }
     Ok(())

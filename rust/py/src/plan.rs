@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ar_core::graph::{Child, Port};
+use ar_core::graph::Port;
 use ar_core::program;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -40,11 +40,14 @@ impl Plan {
     fn describe<'py>(&self, py: Python<'py>, ports: &[Port]) -> PyResult<Bound<'py, PyDict>> {
         let described = PyDict::new(py);
         for port in ports {
-            let desc = self.plan.desc(port.value);
-            described.set_item(
-                &port.name,
-                (PyTuple::new(py, desc.shape())?, to_numpy_dtype(py, desc.dtype())?),
-            )?;
+            let declared = self.plan.graph().values()[port.value].signature;
+            let known = if self.plan.knows(port.value) {
+                self.plan.desc(port.value).into()
+            } else {
+                declared
+            };
+            let shape = PyTuple::new(py, known.dims.iter().map(|dim| dim.known()))?;
+            described.set_item(&port.name, (shape, to_numpy_dtype(py, known.dtype)?))?;
         }
         Ok(described)
     }
@@ -91,7 +94,7 @@ impl Plan {
         self.describe(py, self.plan.graph().inputs())
     }
 
-    /// The shape and dtype of each output.
+    /// The shape and dtype of each output. A length that depends on data is `None`.
     #[getter]
     fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         self.describe(py, self.plan.graph().outputs())
@@ -100,7 +103,7 @@ impl Plan {
     #[getter]
     fn tasks(&self, py: Python) -> PyResult<&Py<PyTuple>> {
         self.tasks.get_or_try_init(py, || {
-            let task = |index| Task { plan: self.plan.clone(), runner_id: self.runner.id(), index };
+            let task = |index| Task { plan: self.plan.clone(), index };
             PyTuple::new(py, (0..self.plan.program().tasks.len()).map(task)).map(Bound::unbind)
         })
     }
@@ -112,6 +115,12 @@ impl Plan {
         tasks
             .flat_map(|(index, task)| task.waits.iter().map(move |&awaited| (index, awaited)))
             .collect()
+    }
+
+    /// Each point at which the host waits for the device inside a run, with its cause.
+    #[getter]
+    fn host_syncs(&self) -> Vec<String> {
+        self.plan.host_syncs()
     }
 
     /// Describe the memory, its lower bound, and every task with its waits and arguments.
@@ -177,7 +186,6 @@ impl Plan {
 #[pyclass(frozen, module = "ascend_runner")]
 pub struct Task {
     plan: Arc<ar_runtime::Plan>,
-    runner_id: u64,
     index: usize,
 }
 
@@ -204,7 +212,7 @@ impl Task {
     /// The node's folder in a dump.
     #[getter]
     fn path(&self) -> String {
-        self.plan.graph().path_of(Child::Node(self.task().node), self.runner_id)
+        self.plan.task_path(self.index)
     }
 
     /// The file and line that made the node.

@@ -75,6 +75,7 @@ impl Runner {
             cached_plans: extract(cache_size, "cache_size", "an integer above 0")?,
             sync_each_node,
             shortcuts: Shortcuts { capture, reuse_executors },
+            evaluate: ar_cpu::evaluate,
         };
         let (py, graph, device) = (graph.py(), graph.graph.clone(), device::open(Some(device))?);
         let runner = py.detach(|| ar_runtime::Runner::new(graph, device, options))?;

@@ -1,15 +1,16 @@
-//! A plan with its addresses, and its launches. Every check comes before any launch.
+//! A plan with its addresses. Every check comes before any launch.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use ar_core::device::{Bound, Dependency, Launch, Pace, Run};
+use ar_core::device::Bound;
+use ar_core::graph::ValueId;
 use ar_core::program::Region;
-use ar_core::{Error, ProcessId, Result, bail, ensure};
+use ar_core::{Error, Result, bail, ensure};
 
-use crate::tensor::check_not_forked;
-use crate::timeline::{Footprint, Timeline};
-use crate::{Plan, Runner, Tensor, dump};
+use crate::shapes::MAX_PARAMETER_ELEMENTS;
+use crate::timeline::Footprint;
+use crate::{Plan, Runner, Tensor};
 
 /// Enough for every element type. A device's own allocations are aligned further.
 const WORKSPACE_ALIGNMENT: usize = 8;
@@ -18,8 +19,11 @@ pub struct Binding {
     runner: Arc<Runner>,
     plan: Arc<Plan>,
     inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+    /// Those of later segments are here only if the caller gave them.
+    outputs: Vec<Option<Tensor>>,
     variables: Vec<Tensor>,
+    /// The values that cross from one segment to another.
+    kept: HashMap<ValueId, Tensor>,
     workspace: Tensor,
     bases: Vec<usize>,
     footprint: Arc<Footprint>,
@@ -38,23 +42,18 @@ impl Runner {
         ensure!(plan.runner_id == self.id(), "the plan is another runner's");
         ensure!(inputs.len() == graph.inputs().len(), "expected {} inputs", graph.inputs().len());
         let bind = || {
-            let output = |(index, port): (usize, &ar_core::graph::Port)| match outputs(index) {
-                Some(given) => Ok(given),
-                None => Tensor::empty(self.device(), *plan.desc(port.value))
-                    .map_err(|error| error.within(plan.region_name(Region::Output(index)))),
-            };
-            let mut binding = Binding {
+            let binding = Binding {
                 runner: self.clone(),
                 plan: plan.clone(),
                 inputs,
-                outputs: graph.outputs().iter().enumerate().map(output).collect::<Result<_>>()?,
+                outputs: (0..graph.outputs().len()).map(&mut outputs).collect(),
                 variables: self.variables(),
+                kept: HashMap::new(),
                 workspace: workspace.map_or_else(|| self.workspace_of_at_least(size), Ok)?,
                 bases: Vec::new(),
                 footprint: Arc::default(),
             };
-            binding.resolve()?;
-            Ok(Arc::new(binding))
+            binding.resolve()
         };
         bind().map_err(|error: Error| error.within(format_args!("graph {:?}", graph.name())))
     }
@@ -69,7 +68,7 @@ impl Binding {
         &self.plan
     }
 
-    pub fn outputs(&self) -> &[Tensor] {
+    pub fn outputs(&self) -> &[Option<Tensor>] {
         &self.outputs
     }
 
@@ -77,7 +76,10 @@ impl Binding {
         match region {
             Region::Workspace => &self.workspace,
             Region::Input(index) => &self.inputs[index],
-            Region::Output(index) => &self.outputs[index],
+            Region::Output(index) => {
+                self.outputs[index].as_ref().expect("it is made in this segment")
+            }
+            Region::Kept(value) | Region::Carried(value) => self.holder_of(value),
             Region::Weight(index) => &self.runner.weights[index],
             Region::Variable(index) => &self.variables[index],
         }
@@ -85,8 +87,8 @@ impl Binding {
 
     fn writes(&self, region: Region) -> bool {
         match region {
-            Region::Workspace | Region::Output(_) => true,
-            Region::Input(_) | Region::Weight(_) => false,
+            Region::Workspace | Region::Output(_) | Region::Kept(_) => true,
+            Region::Input(_) | Region::Weight(_) | Region::Carried(_) => false,
             Region::Variable(index) => self.plan.updates[index],
         }
     }
@@ -99,8 +101,62 @@ impl Binding {
             .map(|(&(region, size), &base)| (region, base..base + size))
     }
 
-    fn resolve(&mut self) -> Result<()> {
-        let regions = &self.plan.program().regions;
+    /// The tensor that holds the bytes of an input, or of a value that a segment has made.
+    fn holder_of(&self, value: ValueId) -> &Tensor {
+        let graph = self.plan.graph();
+        graph
+            .home(value)
+            .map_or_else(|| &self.kept[&graph.values()[value].storage], |home| self.tensor(home))
+    }
+
+    /// Fetches the values that the next segment's shapes need, and plans and binds that segment.
+    pub(crate) fn next_segment(&self) -> Result<Arc<Self>> {
+        let (plan, runner, segments) = (&self.plan, &self.runner, self.plan.segments());
+        let fetch = |&(value, node): &(ValueId, usize)| {
+            let (desc, label) = (plan.desc(value), || plan.graph().label(node, plan.runner_id));
+            ensure!(
+                desc.elements() <= MAX_PARAMETER_ELEMENTS,
+                "{}: a {desc} is too long to be a parameter",
+                label()
+            );
+            Ok((value, self.holder_of(value).read()?))
+        };
+        let fetched =
+            segments.segments[plan.segment()].fetches.iter().map(fetch).collect::<Result<_>>()?;
+        let plan = runner.setup_after(plan, fetched)?;
+        let mut kept = self.kept.clone();
+        kept.retain(|&value, _| segments.kept_until[value] >= plan.segment());
+        let next = Self {
+            workspace: runner.workspace_of_at_least(plan.layout().workspace_size)?,
+            runner: runner.clone(),
+            inputs: self.inputs.clone(),
+            outputs: self.outputs.clone(),
+            variables: self.variables.clone(),
+            bases: Vec::new(),
+            footprint: Arc::default(),
+            plan,
+            kept,
+        };
+        next.resolve()
+    }
+
+    /// Allocates what the segment makes, checks the rest, and finds the addresses.
+    fn resolve(mut self) -> Result<Arc<Self>> {
+        let (plan, device) = (&self.plan, self.runner.device());
+        let regions = &plan.program().regions;
+        for &(region, _) in regions {
+            let allocate = |value| {
+                Tensor::empty(device, *plan.desc(value))
+                    .map_err(|e| e.within(plan.region_name(region)))
+            };
+            match region {
+                Region::Output(index) if self.outputs[index].is_none() => {
+                    self.outputs[index] = Some(allocate(plan.graph().outputs()[index].value)?);
+                }
+                Region::Kept(value) => drop(self.kept.insert(value, allocate(value)?)),
+                _ => {}
+            }
+        }
         let mut bases = Vec::with_capacity(regions.len());
         for &(region, size) in regions {
             self.check(region, size)
@@ -114,13 +170,13 @@ impl Binding {
             return Err(self.overlap_error());
         }
         self.footprint = Arc::new(footprint);
-        Ok(())
+        Ok(Arc::new(self))
     }
 
     fn check(&self, region: Region, size: usize) -> Result<()> {
         let (tensor, graph) = (self.tensor(region), self.plan.graph());
         let value = match region {
-            Region::Weight(_) => return Ok(()),
+            Region::Weight(_) | Region::Kept(_) | Region::Carried(_) => return Ok(()),
             Region::Input(index) => Some(graph.inputs()[index].value),
             Region::Output(index) => Some(graph.outputs()[index].value),
             Region::Variable(index) => Some(graph.variables()[index].value),
@@ -162,46 +218,22 @@ impl Binding {
         })
     }
 
-    /// Starts a run, after any that conflict with it. If the caller `will_wait`, the device may
-    /// compute it on this thread before returning.
-    pub fn launch(self: &Arc<Self>, will_wait: bool) -> Result<Execution> {
-        let start = Instant::now();
-        let pace = match will_wait {
-            _ if self.runner.options.sync_each_node => Pace::NodeByNode,
-            true => Pace::Blocking,
-            false => Pace::Background,
-        };
-        let observer = dump::observer_for(&self.plan, &**self.runner.device())?;
-        let mut timeline = Timeline::lock_with_room();
-        let in_order = |run: &Arc<dyn Run>| Dependency { run: run.clone(), reads_results: false };
-        let mut after: Vec<_> = timeline.conflicting(&self.footprint).map(in_order).collect();
-        for tensor in self.inputs.iter().chain(&self.variables) {
-            after.extend(
-                tensor.unsettled_producer()?.map(|run| Dependency { run, reads_results: true }),
-            );
-        }
-        let launch = Launch { bound: self.clone(), after, observer, pace };
-        // SAFETY: setup verified the program. `resolve` checked each region's device, size and
-        // overlaps, `launch.bound` keeps them alive, and the locked timeline gave every conflict.
-        let run = unsafe { self.plan.executable.clone().submit(launch) }?;
-        self.outputs.iter().chain(self.updated_variables()).for_each(|t| t.set_producer(&run));
-        timeline.push(run.clone(), self.footprint.clone());
-        drop(timeline);
-
-        let executes = &self.runner.stats().executes;
-        executes.add_one();
-        if pace != Pace::Background {
-            run.drive();
-        }
-        executes.add_time_since(start);
-        let execution = Execution { binding: self.clone(), run, launcher: ProcessId::current() };
-        if pace == Pace::NodeByNode {
-            execution.wait()?;
-        }
-        Ok(execution)
+    pub(crate) fn footprint(&self) -> &Arc<Footprint> {
+        &self.footprint
     }
 
-    fn updated_variables(&self) -> impl Iterator<Item = &Tensor> {
+    pub(crate) fn read_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.iter().chain(&self.variables)
+    }
+
+    pub(crate) fn written_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let regions = self.exposed().map(|(region, _)| region);
+        regions
+            .filter(|&region| region != Region::Workspace && self.writes(region))
+            .map(|region| self.tensor(region))
+    }
+
+    pub(crate) fn updated_variables(&self) -> impl Iterator<Item = &Tensor> {
         self.variables
             .iter()
             .zip(&self.plan.updates)
@@ -219,44 +251,5 @@ impl Bound for Binding {
         let node =
             self.plan.graph().label(self.plan.program().tasks[task].node, self.plan.runner_id);
         error.within(format_args!("{node}: {}", self.plan.task_info(task)))
-    }
-}
-
-/// A launched run. Dropping this does not stop it.
-pub struct Execution {
-    binding: Arc<Binding>,
-    run: Arc<dyn Run>,
-    launcher: ProcessId,
-}
-
-impl Execution {
-    pub fn has_ended(&self) -> bool {
-        self.run.has_ended()
-    }
-
-    /// The outcome, or `None` if the run has not ended within `timeout`.
-    pub fn wait_for(&self, timeout: Duration) -> Option<Result<()>> {
-        let syncs = &self.binding.runner.stats().syncs;
-        let outcome = self.run.poll(Duration::ZERO).or_else(|| {
-            let start = Instant::now();
-            let forked = check_not_forked(self.launcher).err().map(Err);
-            let outcome = forked.or_else(|| self.run.poll(timeout));
-            syncs.add_time_since(start);
-            outcome
-        })?;
-        syncs.add_one();
-        // Once the caller knows of the failure, the runner's state is theirs to keep or reset.
-        if outcome.is_err() && self.has_ended() {
-            self.binding.updated_variables().for_each(|variable| variable.forgive(&self.run));
-        }
-        Some(outcome)
-    }
-
-    pub fn wait(&self) -> Result<()> {
-        loop {
-            if let Some(outcome) = self.wait_for(Duration::from_secs(3600)) {
-                return outcome;
-            }
-        }
     }
 }

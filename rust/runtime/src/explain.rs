@@ -1,6 +1,7 @@
 //! A plan in words.
 
-use ar_core::graph::Child;
+use ar_core::TensorDesc;
+use ar_core::graph::{Child, ValueId};
 use ar_core::program::{Arg, Region, Role};
 
 use crate::Plan;
@@ -10,7 +11,7 @@ impl Plan {
     pub fn task_info(&self, task: usize) -> String {
         let info = &self.tasks[task];
         let list = |tensors: &[usize]| {
-            tensors.iter().map(|&tensor| self.descs[tensor].ge_info()).collect::<Vec<_>>().join(",")
+            tensors.iter().map(|&tensor| self.desc(tensor).ge_info()).collect::<Vec<_>>().join(",")
         };
         let (inputs, outputs) = info.tensors.split_at(info.input_count);
         format!("{} IN[{}] OUT[{}]", info.type_name, list(inputs), list(outputs))
@@ -21,11 +22,16 @@ impl Plan {
         self.graph.name_of(Child::Node(self.program().tasks[task].node), self.runner_id)
     }
 
+    /// The folder of a task's node in a dump.
+    pub fn task_path(&self, task: usize) -> String {
+        self.graph.path_of(Child::Node(self.program().tasks[task].node), self.runner_id)
+    }
+
     /// `input "x"`, and the like.
     pub fn region_name(&self, region: Region) -> String {
         let graph = &self.graph;
         match region {
-            Region::Workspace => region.to_string(),
+            Region::Workspace | Region::Kept(_) | Region::Carried(_) => region.to_string(),
             Region::Input(index) => format!("input {:?}", graph.inputs()[index].name),
             Region::Output(index) => format!("output {:?}", graph.outputs()[index].name),
             Region::Variable(index) => format!("variable {:?}", graph.variables()[index].name),
@@ -58,6 +64,48 @@ impl Plan {
         if scratch.is_empty() { text } else { format!("{text}; scratch {scratch}") }
     }
 
+    /// A task's operation, its inputs and its outputs.
+    pub fn task_tensors(&self, task: usize) -> (&'static str, [Vec<TensorDesc>; 2]) {
+        let info = &self.tasks[task];
+        let (inputs, outputs) = info.tensors.split_at(info.input_count);
+        (
+            info.type_name,
+            [inputs, outputs].map(|side| side.iter().map(|&tensor| *self.desc(tensor)).collect()),
+        )
+    }
+
+    fn type_of(&self, value: ValueId) -> String {
+        match self.knows(value) {
+            true => self.desc(value).to_string(),
+            false => self.graph.values()[value].signature.show(self.graph.dim_names()),
+        }
+    }
+
+    /// Each point at which the host waits for the device inside a run, with its causes.
+    pub fn host_syncs(&self) -> Vec<String> {
+        let (graph, id) = (&self.graph, self.runner_id);
+        let cause = |&(value, reader): &(ValueId, usize)| {
+            let storage = graph.values()[value].storage;
+            let maker =
+                graph.nodes()[..reader].iter().rposition(|node| node.outputs.contains(&storage));
+            let made = maker.map(|node| format!("the result of {}", graph.label(node, id)));
+            let origin = made
+                .or_else(|| graph.home(value).map(|home| self.region_name(home)))
+                .unwrap_or_default();
+            format!("{} takes a parameter from {origin}", graph.label(reader, id))
+        };
+        let segments = self
+            .segments()
+            .segments
+            .iter()
+            .enumerate()
+            .filter(|(_, segment)| !segment.fetches.is_empty());
+        let causes = |fetches: &[_]| fetches.iter().map(cause).collect::<Vec<_>>().join("; ");
+        segments
+            .map(|(index, segment)| format!("after segment {index}: {}", causes(&segment.fetches)))
+            .collect()
+    }
+
     /// Memory, its lower bound, and every task with its waits and arguments.
     pub fn explain(&self) -> String {
         let (program, layout) = (self.program(), self.layout());
@@ -72,7 +120,9 @@ impl Plan {
         ];
         for (kind, ports) in [("input", self.graph.inputs()), ("output", self.graph.outputs())] {
             lines.extend(
-                ports.iter().map(|p| format!("  {kind} {:?}: {}", p.name, self.descs[p.value])),
+                ports
+                    .iter()
+                    .map(|port| format!("  {kind} {:?}: {}", port.name, self.type_of(port.value))),
             );
         }
 
@@ -90,7 +140,13 @@ impl Plan {
         ));
         lines.push(format!("Tiling: {} bytes", self.tiling_size()));
 
-        lines.push("\nTasks".to_owned());
+        let syncs = self.host_syncs();
+        lines.push(format!("\nHost synchronisations inside a run: {}", syncs.len()));
+        lines.extend(syncs.iter().map(|cause| format!("  {cause}")));
+
+        lines.push(
+            if self.is_last() { "\nTasks" } else { "\nTasks before the first of those" }.to_owned(),
+        );
         for (index, task) in program.tasks.iter().enumerate() {
             let label = self.graph.label(task.node, self.runner_id);
             lines.push(format!("{index:>4}  stream {}  {label}", task.stream));

@@ -2,16 +2,21 @@
 
 mod binding;
 pub mod dump;
+mod execution;
 mod explain;
 mod plan;
+pub mod profile;
 mod runner;
+mod shapes;
 mod stats;
 mod tensor;
 mod timeline;
 
-pub use binding::{Binding, Execution};
+pub use binding::Binding;
+pub use execution::{Execution, Host};
 pub use plan::Plan;
 pub use runner::{Options, Runner};
+pub use shapes::Evaluate;
 pub use stats::{Counter, Stats};
 pub use tensor::Tensor;
 pub use timeline::{await_writes, drain};

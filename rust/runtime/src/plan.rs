@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
-use ar_core::graph::{Node, ValueId};
+use ar_core::graph::{Node, Segments, ValueId};
 use ar_core::program::{Program, Region, Role};
 use ar_core::{Error, Graph, Result, TensorDesc};
 use ar_plan::{Layout, Workload};
@@ -11,21 +11,38 @@ use smallvec::SmallVec;
 
 use crate::Options;
 use crate::dump::Schedule;
+use crate::shapes::Shapes;
 
 const TILING_ALIGNMENT: usize = 32;
 
 pub(crate) struct TaskInfo {
     pub type_name: &'static str,
-    /// Inputs and then outputs, as indices into [`Plan::descs`].
+    /// Inputs and then outputs, as indices into the plan's descriptors.
     pub tensors: SmallVec<[usize; 4]>,
     pub input_count: usize,
 }
 
+/// The lengths of the named dimensions, then for each later segment the values fetched before it.
+pub(crate) type PlanKey = SmallVec<[usize; 4]>;
+
+/// The graph of a runner, which every plan shares.
+#[derive(Clone)]
+pub(crate) struct Source {
+    pub graph: Arc<Graph>,
+    pub segments: Arc<Segments>,
+    pub runner_id: u64,
+}
+
+/// One segment of a graph, for one set of shapes. Most graphs have only one.
 pub struct Plan {
     pub(crate) graph: Arc<Graph>,
     pub(crate) runner_id: u64,
-    /// Every graph value, then the tasks' temporaries. Buffers are numbered alike.
-    pub(crate) descs: Vec<TensorDesc>,
+    /// Its descriptors are the graph's values and then the temporaries. Buffers are numbered alike.
+    pub(crate) shapes: Shapes,
+    /// What the runner's cache knows it by.
+    pub(crate) key: PlanKey,
+    segments: Arc<Segments>,
+    segment: usize,
     pub(crate) tasks: Vec<TaskInfo>,
     pub(crate) executable: Arc<dyn Executable>,
     /// For each variable, whether a task writes it.
@@ -49,10 +66,18 @@ struct Lowered<'a> {
 }
 
 impl<'a> Lowered<'a> {
-    fn new(graph: &'a Graph, descs: Vec<TensorDesc>) -> Self {
+    fn new(graph: &'a Graph, segments: &Segments, segment: usize, descs: Vec<TensorDesc>) -> Self {
         let mut workload = Workload::default();
-        for (value, desc) in graph.values().iter().zip(&descs) {
-            workload.add_buffer(desc.bytes(), value.home);
+        for (index, (value, desc)) in graph.values().iter().zip(&descs).enumerate() {
+            let (made_in, kept_until) = (segments.made_in[index], segments.kept_until[index]);
+            let home = match value.home {
+                Some(Region::Input(_) | Region::Weight(_) | Region::Variable(_)) => value.home,
+                _ if made_in == segment => {
+                    value.home.or((kept_until > segment).then_some(Region::Kept(index)))
+                }
+                _ => (made_in < segment && segment <= kept_until).then_some(Region::Carried(index)),
+            };
+            workload.add_buffer(desc.bytes(), home);
         }
         Self {
             graph,
@@ -117,25 +142,34 @@ impl<'a> Lowered<'a> {
 
 impl Plan {
     pub(crate) fn new(
-        graph: Arc<Graph>,
-        runner_id: u64,
+        source: Source,
+        segment: usize,
+        key: PlanKey,
+        mut shapes: Shapes,
         device: &dyn Device,
-        dim_lengths: &[usize],
         options: Options,
     ) -> Result<Self> {
-        let mut lowered = Lowered::new(&graph, graph.describe_values(dim_lengths, runner_id)?);
+        let Source { graph, segments, runner_id } = source;
+        shapes.descs.truncate(graph.values().len());
+        shapes.add_segment(&graph, &segments, segment, runner_id, options.evaluate)?;
+        let mut lowered =
+            Lowered::new(&graph, &segments, segment, std::mem::take(&mut shapes.descs));
         let mut updates = vec![false; graph.variables().len()];
         let mut ports = Vec::new();
-        for (index, node) in graph.nodes().iter().enumerate().filter(|(_, n)| !n.op.is_view()) {
+        for &index in
+            segments.segments[segment].nodes.iter().filter(|&&node| segments.launches(&graph, node))
+        {
+            let node = &graph.nodes()[index];
             ports.clear();
             ports
                 .extend(node.inputs.iter().chain(&node.outputs).map(|&value| lowered.descs[value]));
             let (inputs, outputs) = ports.split_at(node.inputs.len());
-            let lowering = device.lower(&node.op, inputs, outputs).map_err(|error| {
-                let given: Vec<_> = inputs.iter().map(TensorDesc::to_string).collect();
-                let label = graph.label(index, runner_id);
-                error.within(format_args!("{label}: given {}", given.join(", ")))
-            })?;
+            let lowering =
+                device.lower(shapes.op(&graph, index), inputs, outputs).map_err(|error| {
+                    let given: Vec<_> = inputs.iter().map(TensorDesc::to_string).collect();
+                    let label = graph.label(index, runner_id);
+                    error.within(format_args!("{label}: given {}", given.join(", ")))
+                })?;
             lowered.add(index, node, lowering);
             for &output in &node.outputs {
                 if let Some(Region::Variable(variable)) = graph.home(output) {
@@ -144,6 +178,7 @@ impl Plan {
             }
         }
         let Lowered { descs, workload, tasks, kernels, tiling_size, .. } = lowered;
+        shapes.descs = descs;
         let (program, layout) = ar_plan::plan(&workload, options.reuse)?;
         let program = Arc::new(program);
         let plan = Self {
@@ -152,7 +187,10 @@ impl Plan {
             dump_schedule: OnceLock::new(),
             graph,
             runner_id,
-            descs,
+            shapes,
+            key,
+            segments,
+            segment,
             tasks,
             updates,
             program,
@@ -164,6 +202,31 @@ impl Plan {
 
     pub fn graph(&self) -> &Arc<Graph> {
         &self.graph
+    }
+
+    pub(crate) fn source(&self) -> Source {
+        Source {
+            graph: self.graph.clone(),
+            segments: self.segments.clone(),
+            runner_id: self.runner_id,
+        }
+    }
+
+    pub fn segments(&self) -> &Segments {
+        &self.segments
+    }
+
+    pub fn segment(&self) -> usize {
+        self.segment
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.segment + 1 == self.segments.segments.len()
+    }
+
+    /// Whether the value's shape is known yet.
+    pub fn knows(&self, value: ValueId) -> bool {
+        self.segments.made_in[value] <= self.segment
     }
 
     pub fn program(&self) -> &Program {
@@ -180,7 +243,7 @@ impl Plan {
     }
 
     pub fn desc(&self, value: ValueId) -> &TensorDesc {
-        &self.descs[value]
+        &self.shapes.descs[value]
     }
 
     /// Runs the verifier, perhaps as if task `.0` did not wait for task `.1`.

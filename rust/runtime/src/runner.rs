@@ -1,17 +1,18 @@
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use ar_core::device::{Device, Shortcuts};
-use ar_core::graph::Stored;
+use ar_core::graph::{Segments, Stored, ValueId};
 use ar_core::sync::lock;
-use ar_core::{DType, Graph, Result, TensorDesc, ensure};
+use ar_core::{DType, Graph, HostBuffer, Result, TensorDesc, ensure};
 use ar_plan::Reuse;
 use lru::LruCache;
 use serde_json::{Map, Value};
-use smallvec::SmallVec;
 
+use crate::plan::{PlanKey, Source};
+use crate::shapes::{Evaluate, Shapes};
 use crate::{Plan, Stats, Tensor};
 
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +23,8 @@ pub struct Options {
     /// For debugging: every node ends before the next starts, and launching waits for them all.
     pub sync_each_node: bool,
     pub shortcuts: Shortcuts,
+    /// How the host does the arithmetic that shapes need.
+    pub evaluate: Evaluate,
 }
 
 /// A graph on a device, with its weights, its variables and its cached plans.
@@ -30,14 +33,17 @@ pub struct Runner {
     id: u64,
     pub(crate) options: Options,
     pub(crate) weights: Vec<Tensor>,
+    segments: Arc<Segments>,
+    /// Held while a run of several segments is launched.
+    pub(crate) segmented_run: Mutex<()>,
     state: Mutex<State>,
     stats: Stats,
 }
 
 struct State {
     graph: Arc<Graph>,
-    /// Plans of `graph`, by the lengths of its named dimensions.
-    plans: LruCache<SmallVec<[usize; 4]>, Arc<Plan>>,
+    /// Plans of `graph`.
+    plans: LruCache<PlanKey, Arc<Plan>>,
     variables: Vec<Tensor>,
     /// Shared by all runs that bring none of their own. It only grows.
     workspace: Tensor,
@@ -57,6 +63,7 @@ impl Runner {
             false => upload(stored),
         };
         let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
+        let (segments, segmented_run) = (Arc::new(Segments::of(&graph)), Mutex::default());
         let state = Mutex::new(State {
             variables: graph.variables().iter().map(upload).collect::<Result<_>>()?,
             workspace: new_workspace(&device, 0)?,
@@ -64,7 +71,16 @@ impl Runner {
             graph: Arc::new(graph),
         });
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Arc::new(Self { device, id, options, weights, state, stats: Stats::default() }))
+        Ok(Arc::new(Self {
+            device,
+            id,
+            options,
+            weights,
+            segments,
+            segmented_run,
+            state,
+            stats: Stats::default(),
+        }))
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -96,23 +112,59 @@ impl Runner {
     /// The plan for these inputs, in the graph's order, and for the variables as they are now.
     pub fn setup<'a>(&self, inputs: impl IntoIterator<Item = &'a TensorDesc>) -> Result<Arc<Plan>> {
         let start = Instant::now();
-        let mut state = lock(&self.state);
+        let state = lock(&self.state);
         let given = inputs.into_iter().map(|desc| -> &TensorDesc { desc });
         let dim_lengths = (state.graph)
             .bind_dims(given.chain(state.variables.iter().map(Tensor::desc)))
             .map_err(|error| error.within(format_args!("graph {:?}", state.graph.name())))?;
-        if let Some(plan) = state.plans.get(&dim_lengths) {
+        let source = Source {
+            graph: state.graph.clone(),
+            segments: self.segments.clone(),
+            runner_id: self.id,
+        };
+        self.cached_plan(state, start, source, 0, dim_lengths, Shapes::new)
+    }
+
+    /// The plan of the segment after `plan`'s, given the values that were fetched in between.
+    pub(crate) fn setup_after(
+        &self,
+        plan: &Plan,
+        fetched: Vec<(ValueId, HostBuffer)>,
+    ) -> Result<Arc<Plan>> {
+        let (start, segment, mut key) = (Instant::now(), plan.segment() + 1, plan.key.clone());
+        // The earlier part of the key fixes how many values follow.
+        key.push(segment);
+        let words = fetched.iter().flat_map(|(_, bytes)| bytes.as_chunks::<4>().0);
+        key.extend(words.map(|&word| u32::from_ne_bytes(word) as usize));
+        let shapes = |_: &Graph, _: &[usize]| Ok(plan.shapes.with_fetched(fetched));
+        self.cached_plan(lock(&self.state), start, plan.source(), segment, key, shapes)
+    }
+
+    fn cached_plan(
+        &self,
+        mut state: MutexGuard<State>,
+        start: Instant,
+        source: Source,
+        segment: usize,
+        key: PlanKey,
+        shapes: impl FnOnce(&Graph, &[usize]) -> Result<Shapes>,
+    ) -> Result<Arc<Plan>> {
+        // A plan from before a change of parameters goes on with the old graph, uncached.
+        if Arc::ptr_eq(&state.graph, &source.graph)
+            && let Some(plan) = state.plans.get(&key)
+        {
             self.stats.cache_hits.add_one();
             self.stats.cache_hits.add_time_since(start);
             return Ok(plan.clone());
         }
         // Other threads go on running their cached plans meanwhile.
-        let graph = state.graph.clone();
         drop(state);
-        let plan = Arc::new(Plan::new(graph, self.id, &*self.device, &dim_lengths, self.options)?);
+        let shapes = shapes(&source.graph, &key)?;
+        let plan =
+            Arc::new(Plan::new(source, segment, key.clone(), shapes, &*self.device, self.options)?);
         let mut state = lock(&self.state);
         let is_current = Arc::ptr_eq(&state.graph, &plan.graph);
-        if is_current && state.plans.push(dim_lengths, plan.clone()).is_some() {
+        if is_current && state.plans.push(key, plan.clone()).is_some() {
             self.stats.cache_evictions.add_one();
         }
         self.stats.cache_misses.add_one();

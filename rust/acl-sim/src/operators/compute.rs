@@ -54,6 +54,9 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
             out.write_floats((0..xs.len()).map(|i| xs[i] * cos[i] + turned(i) * sin[i]));
         }
         GatherV2 | InplaceIndexCopy => index(operator, &tensors, axis_of(ints[0], x))?,
+        Cumsum => along(operator, x, &[axis_of(ints[0], x)], out)?,
+        Topk => top(&tensors, axis_of(ints[1], x), ints[2] != 0),
+        Gather | Scatter => index_elements(&tensors, axis_of(ints[0], x), ints.get(1).copied())?,
         Flip => {
             let mut bytes = x.bytes().into_owned();
             for axis in operands.list.iter().map(|&axis| axis_of(axis, x)) {
@@ -201,6 +204,13 @@ fn along(operator: Operator, x: &Live, axes: &[usize], out: &Live) -> Outcome {
             ProdDim => results.push(fold(Mul)?),
             Amax => results.push(fold(Maximum)?),
             Amin => results.push(fold(Minimum)?),
+            Cumsum => {
+                let mut total = if x.kind.is_float() { Float(0.0) } else { Int(0) };
+                for &next in row {
+                    total = binary(Add, total, next, Int(1))?;
+                    results.push(total);
+                }
+            }
             Softmax => {
                 let largest = fold(Maximum)?.float();
                 let terms: Vec<_> = row.iter().map(|x| (x.float() - largest).exp()).collect();
@@ -214,7 +224,8 @@ fn along(operator: Operator, x: &Live, axes: &[usize], out: &Live) -> Outcome {
             }
         }
     }
-    out.map(|view| view.with_last(if operator == Softmax { axes } else { &[] })).write(results);
+    out.map(|view| view.with_last(if matches!(operator, Softmax | Cumsum) { axes } else { &[] }))
+        .write(results);
     Ok(())
 }
 
@@ -265,6 +276,58 @@ fn index(operator: Operator, tensors: &[Live], axis: usize) -> Outcome {
         x.map(|view| view.at(axis, target))
             .write_bytes(&other.map(|view| view.at(axis, source)).bytes());
     }
+    Ok(())
+}
+
+fn top(tensors: &[Live], axis: usize, largest: bool) {
+    let [x, values, places] =
+        [0, 1, 2].map(|port| tensors[port].map(|view| view.with_last(&[axis])));
+    let (length, k, mut chosen) = (tensors[0].dims[axis], tensors[1].dims[axis], Vec::new());
+    for row in x.numbers().chunks(length) {
+        let mut order: Vec<_> = row.iter().copied().zip(0..).collect();
+        order.sort_by(|(a, _), (b, _)| {
+            let ascending = a.partial_cmp(b).unwrap_or(a.float().is_nan().cmp(&b.float().is_nan()));
+            if largest { ascending.reverse() } else { ascending }
+        });
+        chosen.extend_from_slice(&order[..k]);
+    }
+    values.write(chosen.iter().map(|&(value, _)| value));
+    places.write(chosen.iter().map(|&(_, place)| Int(place)));
+}
+
+/// Gathers, or with `reduce` scatters, element by element.
+fn index_elements(tensors: &[Live], axis: usize, reduce: Option<i64>) -> Outcome {
+    let (x, index, mut elements) = (&tensors[0], &tensors[1], tensors[0].numbers());
+    let locate = |(mut place, value): (usize, Number)| {
+        let (mut at, mut stride) = (0, 1);
+        for other in (0..x.dims.len()).rev() {
+            let position =
+                if other == axis { value.int() } else { (place % index.dims[other]) as i128 };
+            if !(0..x.dims[other] as i128).contains(&position) {
+                return Err(undefined(format!("index {position} is out of range")));
+            }
+            (at, stride, place) = (
+                at + position as usize * stride,
+                stride * x.dims[other],
+                place / index.dims[other],
+            );
+        }
+        Ok(at)
+    };
+    let places =
+        index.numbers().into_iter().enumerate().map(locate).collect::<Outcome<Vec<_>>>()?;
+    let Some(reduce) = reduce else {
+        tensors[2].write(places.into_iter().map(|at| elements[at]));
+        return Ok(());
+    };
+    for (at, update) in places.into_iter().zip(tensors[2].numbers()) {
+        elements[at] = if reduce == 0 {
+            update
+        } else {
+            binary(if reduce == 1 { Add } else { Mul }, elements[at], update, Int(1))?
+        };
+    }
+    tensors[3].write(elements);
     Ok(())
 }
 

@@ -41,6 +41,7 @@ impl Operands {
 pub fn outputs(operator: Operator, count: usize) -> Range<usize> {
     match operator {
         _ if operator.name().starts_with("aclnnInplace") => 0..1,
+        Operator::Topk => 1..count,
         Operator::RmsNorm => 2..count,
         Operator::LayerNorm => 3..count,
         _ => count - 1..count,

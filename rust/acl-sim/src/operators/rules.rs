@@ -34,7 +34,7 @@ fn data_kinds(operator: Operator) -> &'static [Kind] {
         InplaceMaskedFillScalar => &[F16, BF16, F32, I8, I32, I64, Bool],
         Neg => &[F16, BF16, F32, F64, I8, I32, I64],
         Round | Arange | RemainderTensorTensor => &[F16, BF16, F32, F64, I32, I64],
-        Clamp | ArgMax | ArgMin | Floor | FloorDivide | PowTensorTensor => NUMBERS,
+        Cumsum | Topk | Clamp | ArgMax | ArgMin | Floor | FloorDivide | PowTensorTensor => NUMBERS,
         _ => USUAL,
     }
 }
@@ -44,7 +44,7 @@ fn ranks(operator: Operator) -> std::ops::RangeInclusive<usize> {
         Matmul => 1..=6,
         Addmm => 1..=2,
         RotaryPositionEmbedding => 4..=4,
-        Log | Clamp | LayerNorm | RmsNorm | GatherV2 | InplaceCopy | Flip => 1..=8,
+        Log | Clamp | LayerNorm | RmsNorm | GatherV2 | InplaceCopy | Flip | Topk => 1..=8,
         _ => 0..=8,
     }
 }
@@ -96,10 +96,13 @@ fn check_kinds(operator: Operator, operands: &Operands) -> Checked {
         let is_last = index == tensors.len() - 1;
         match (operator, index) {
             (SWhere, 0) | (InplaceMaskedFillScalar, 1) => has_kind(view, &[Bool]),
-            (GatherV2 | InplaceIndexCopy, 1) | (ArgMax | ArgMin, 1) => has_kind(view, INDICES),
+            (GatherV2 | InplaceIndexCopy | Gather | Scatter, 1) | (ArgMax | ArgMin, 1) => {
+                has_kind(view, INDICES)
+            }
             (Cast, 1) => require(view.kind as i64 == operands.ints[0], || {
                 "out is not of the dtype given".into()
             }),
+            (Topk, 2) => has_kind(view, &[I64]),
             (RmsNorm, 3) => has_kind(view, &[F32]),
             (EqTensor | NeTensor | LtTensor | LeTensor | GtTensor | GeTensor, _) if is_last => {
                 has_kind(view, &[Bool])
@@ -114,7 +117,7 @@ fn check_kinds(operator: Operator, operands: &Operands) -> Checked {
     require(data.kind != Bool || operands.scalars.is_empty(), || {
         "a number does not convert to bool".into()
     })?;
-    let names_dtype = matches!(operator, ReduceSum | Mean | ProdDim);
+    let names_dtype = matches!(operator, ReduceSum | Mean | ProdDim | Cumsum);
     require(!names_dtype || operands.ints.last() == Some(&(data.kind as i64)), || {
         "dtype is not out's".into()
     })
@@ -149,6 +152,27 @@ fn check_shapes(operator: Operator, operands: &Operands) -> Checked {
             has_dims(out, &x.dims.iter().enumerate().filter_map(kept).collect::<Vec<_>>())
         }
         Softmax => checked_axes(ints, x).and(has_dims(out, &x.dims)),
+        Cumsum => checked_axes(&ints[..1], x).and(has_dims(out, &x.dims)),
+        Topk => {
+            let (axis, mut dims) = (checked_axes(&ints[1..2], x)?[0], x.dims.clone());
+            require((0..=dims[axis] as i64).contains(&ints[0]) && ints[3] != 0, || {
+                "k is too large, or not sorted".into()
+            })?;
+            dims[axis] = ints[0] as usize;
+            has_dims(out, &dims).and(has_dims(&tensors[2], &dims))
+        }
+        Gather | Scatter => {
+            let (axis, index) = (checked_axes(&ints[..1], x)?[0], &tensors[1].dims);
+            let fits = |other: usize| other == axis || index[other] <= x.dims[other];
+            require(index.len() == x.dims.len() && (0..index.len()).all(fits), || {
+                "the index is too large".into()
+            })?;
+            require(operator == Gather || (0..=2).contains(&ints[1]), || {
+                "an unknown reduction".into()
+            })?;
+            has_dims(&tensors[2], index)
+                .and(has_dims(out, if operator == Gather { index } else { &x.dims }))
+        }
         Flip => checked_axes(list, x).and(has_dims(out, &x.dims)),
         GatherV2 | InplaceIndexCopy => {
             let (axis, index) = (checked_axes(ints, x)?[0], &tensors[1].dims);

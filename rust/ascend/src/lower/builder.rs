@@ -61,7 +61,7 @@ pub(super) fn accepts(operator: Operator, dtype: DType) -> bool {
         Neg => dtype.is_float() || matches!(dtype, I8 | I32 | I64),
         RemainderTensorTensor | Arange => dtype.is_float() || matches!(dtype, I32 | I64),
         Erf => matches!(dtype, F16 | F32 | F64),
-        ArgMax | ArgMin | Clamp => !matches!(dtype, U16 | U32 | U64 | Bool),
+        ArgMax | ArgMin | Clamp | Cumsum | Topk => !matches!(dtype, U16 | U32 | U64 | Bool),
         _ => !matches!(dtype, U16 | U32 | U64),
     }
 }

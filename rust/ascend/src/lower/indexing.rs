@@ -1,5 +1,5 @@
 //! Operators whose indices are data. What aclnn does with one out of range is not defined, so the
-//! kernels never see one. The host checks the originals, and reports them when the run ends.
+//! kernels get them forced into range. The host checks the originals when the run ends.
 
 use ar_acl_sys::Operator;
 use ar_core::op::{Gather, IndexCopy, axis_index};
@@ -10,7 +10,7 @@ use super::builder::{Builder, flag, int, scalar};
 use super::view::Tensor;
 
 /// Indices forced into `-length..length`, and the same counted from the start.
-fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result<(Tensor, Tensor)> {
+pub(super) fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result<(Tensor, Tensor)> {
     let length = length as i64;
     let indices = if length > i32::MAX.into() { b.cast(indices, DType::I64)? } else { indices };
     let clamped = b.clamp(indices, -length, length - 1)?;

@@ -9,6 +9,7 @@ mod elementwise;
 mod indexing;
 mod matmul;
 mod movement;
+mod ordering;
 mod reduction;
 mod view;
 
@@ -36,7 +37,7 @@ pub(crate) fn lower(
             .collect()
     };
     let (xs, outs) = (tensors(inputs, Operand::Input), tensors(outputs, Operand::Output));
-    let (x, out, mut builder) = (xs[0], outs[0], Builder::new(cx));
+    let (x, out, mut builder) = (*xs.first().unwrap_or(&outs[0]), outs[0], Builder::new(cx));
     let b = &mut builder;
     if outs.iter().all(Tensor::is_empty) {
         return Ok(builder.finish(op, inputs, outputs));
@@ -63,6 +64,12 @@ pub(crate) fn lower(
         Op::Slice(params) => movement::slice(b, params, x, out),
         Op::Concat(params) => movement::concat(b, params, &xs, out),
         Op::Gather(params) => indexing::gather(b, params, x, xs[1], out),
+        Op::ShapeOf(_) => ordering::shape_of(b, x, out),
+        Op::Arange(_) => ordering::arange(b, out),
+        Op::CumSum(params) => ordering::cumsum(b, params, x, out),
+        Op::TopK(params) => ordering::top_k(b, params, x, &outs),
+        Op::TakeAlong(params) => ordering::take_along(b, params, x, xs[1], out),
+        Op::Scatter(params) => ordering::scatter(b, params, &xs, out),
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
     }?;
     Ok(builder.finish(op, inputs, outputs))

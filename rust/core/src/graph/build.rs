@@ -97,14 +97,32 @@ impl Graph {
         stream: usize,
         source: Source,
     ) -> Result<usize> {
+        self.add_late_node(op, inputs, Vec::new(), Vec::new(), stream, source)
+    }
+
+    /// As `add_node`. If there are `late` parameters, `op` holds stand-ins for them, and what is
+    /// known of the outputs has to be `declared`.
+    pub fn add_late_node(
+        &mut self,
+        op: Op,
+        inputs: &[ValueId],
+        late: Vec<Late>,
+        declared: Vec<Signature>,
+        stream: usize,
+        source: Source,
+    ) -> Result<usize> {
         ensure!(stream < MAX_STREAMS, "stream {stream} is not in 0 to {}", MAX_STREAMS - 1);
         ensure!(inputs.iter().all(|&value| value < self.values.len()), "no such value");
         let (index, scope) = (self.nodes.len(), self.open_scope);
         let position = (!op.is_view()).then_some(self.scopes[scope].children.len());
         let outputs = SmallVec::new();
-        let mut node = Node { op, inputs: inputs.into(), outputs, stream, scope, position, source };
-        let signatures = self
-            .infer(&node, &self.input_signatures(&node), None)
+        let mut node =
+            Node { op, inputs: inputs.into(), late, outputs, stream, scope, position, source };
+        let signatures = match node.late[..] {
+            [] => self.infer(&node.op, &self.input_signatures(&node), None),
+            _ => self.check_late(&node, declared.len()).map(|()| declared.into()),
+        };
+        let signatures = signatures
             .and_then(|signatures| self.check_in_place(&node).map(|()| signatures))
             .map_err(|error| error.within(self.unplaced_label(&node)))?;
         for (port, signature) in signatures.into_iter().enumerate() {
@@ -112,6 +130,8 @@ impl Graph {
             let aliased = if node.op.is_view() { Some(&0) } else { node.op.in_place().get(port) };
             if let Some(&input) = aliased {
                 self.values[value].storage = self.values[inputs[input]].storage;
+                self.values[value].is_late_view =
+                    !node.late.is_empty() || self.values[inputs[input]].is_late_view;
             }
             node.outputs.push(value);
         }
@@ -132,7 +152,7 @@ impl Graph {
     ) -> Result<()> {
         ensure!(value < self.values.len(), "no such value");
         ensure!(!self.output_names.contains(name), "the name is already in use");
-        if self.home(value).is_some() {
+        if self.home(value).is_some() || self.values[value].is_late_view {
             let copy = self.add_node(Op::Duplicate(Duplicate {}), &[value], stream, source)?;
             value = self.nodes[copy].outputs[0];
         }
@@ -164,6 +184,12 @@ impl Graph {
 
     /// A copy in which some of a node's parameters differ, and every later type follows.
     pub fn with_params(&self, node: usize, changes: Map<String, Json>, id: u64) -> Result<Self> {
+        let is_late = |key: &&String| {
+            self.nodes[node].late.iter().any(|late| late.place.split('/').nth(1) == Some(key))
+        };
+        if let Some(key) = changes.keys().find(is_late) {
+            bail!("{}: its parameter {key:?} comes from a tensor", self.label(node, id));
+        }
         let mut graph = self.clone();
         graph.nodes[node].op = self.nodes[node]
             .op
@@ -171,14 +197,34 @@ impl Graph {
             .map_err(|error| error.within(self.label(node, id)))?;
         for index in node..graph.nodes.len() {
             let later = &graph.nodes[index];
+            if !later.late.is_empty() {
+                continue;
+            }
             let signatures = graph
-                .infer(later, &graph.input_signatures(later), None)
+                .infer(&later.op, &graph.input_signatures(later), None)
                 .map_err(|error| error.within(self.label(index, id)))?;
             for (&value, signature) in later.outputs.iter().zip(signatures) {
                 graph.values[value].signature = signature;
             }
         }
         Ok(graph)
+    }
+
+    fn check_late(&self, node: &Node, output_count: usize) -> Result<()> {
+        ensure!(
+            output_count > 0 && node.op.in_place().is_empty(),
+            "it takes no parameter from a tensor"
+        );
+        for late in &node.late {
+            let dtype = self.values.get(late.value).map(|value| value.signature.dtype);
+            ensure!(
+                matches!(dtype, Some(DType::I32 | DType::I64)),
+                "a parameter must be int32 or int64"
+            );
+            let is_variable = matches!(self.home(late.value), Some(Region::Variable(_)));
+            ensure!(!is_variable, "a parameter cannot be a variable; pass a copy");
+        }
+        Ok(())
     }
 
     fn check_in_place(&self, node: &Node) -> Result<()> {
@@ -229,7 +275,7 @@ impl Graph {
 
     fn push_value(&mut self, signature: Signature, home: Option<Region>) -> ValueId {
         let storage = self.values.len();
-        self.values.push(Value { signature, storage, home });
+        self.values.push(Value { signature, storage, home, is_late_view: false });
         storage
     }
 }

@@ -5,9 +5,11 @@
 
 mod build;
 mod names;
+mod segments;
 mod shapes;
 
 pub use names::folder_name;
+pub use segments::{Placement, Segment, Segments};
 
 use std::collections::HashSet;
 use std::fmt;
@@ -33,6 +35,16 @@ pub struct Value {
     pub storage: ValueId,
     /// For a value that owns its bytes, where they are. `None` is the workspace.
     pub home: Option<Region>,
+    /// Whether it is a view whose shape may be known only after its bytes have been made.
+    pub is_late_view: bool,
+}
+
+/// A parameter whose value comes from a tensor, at setup or during the run.
+#[derive(Clone)]
+pub struct Late {
+    /// A JSON pointer into the operator's parameters.
+    pub place: String,
+    pub value: ValueId,
 }
 
 /// The line of the user's program that made a node.
@@ -52,6 +64,7 @@ impl fmt::Display for Source {
 pub struct Node {
     pub op: Op,
     pub inputs: SmallVec<[ValueId; 3]>,
+    pub late: Vec<Late>,
     pub outputs: SmallVec<[ValueId; 2]>,
     pub stream: usize,
     pub scope: usize,

@@ -2,9 +2,19 @@
 
 use smallvec::SmallVec;
 
-use super::{Graph, Node, ValueId};
+use super::{Graph, Node, Value, ValueId};
 use crate::op::{Inference, Outputs};
-use crate::{Dim, Error, Format, Result, Shape, Signature, TensorDesc, ensure};
+use crate::program::Region;
+use crate::{DType, Dim, Error, Format, Op, Result, Shape, Signature, TensorDesc, ensure};
+
+fn describe(signature: &Signature, dim_lengths: &[usize]) -> Result<TensorDesc> {
+    let length = |dim: &Dim| match *dim {
+        Dim::Known(length) => length,
+        Dim::Named(index) => dim_lengths[index],
+        Dim::Unknown => unreachable!("known inputs give known outputs"),
+    };
+    TensorDesc::new(signature.dtype, &signature.dims.iter().map(length).collect::<Shape>())
+}
 
 impl Graph {
     /// The length of each named dimension, given every input and then every variable.
@@ -50,44 +60,49 @@ impl Graph {
         Ok(())
     }
 
-    /// The descriptor of every value, for these lengths of the named dimensions.
-    pub fn describe_values(&self, dim_lengths: &[usize], id: u64) -> Result<Vec<TensorDesc>> {
-        let describe = |signature: &Signature| {
-            let length = |dim: &Dim| match *dim {
-                Dim::Known(length) => length,
-                Dim::Named(index) => dim_lengths[index],
-                Dim::Unknown => unreachable!("known inputs give known outputs"),
-            };
-            TensorDesc::new(signature.dtype, &signature.dims.iter().map(length).collect::<Shape>())
+    /// A descriptor for every value: the real one for inputs, constants and variables, for these
+    /// lengths of the named dimensions, and a placeholder for the others.
+    pub fn declared_descs(&self, dim_lengths: &[usize]) -> Result<Vec<TensorDesc>> {
+        let placeholder = TensorDesc::new(DType::U8, &[0])?;
+        let desc = |value: &Value| match value.home {
+            None | Some(Region::Output(_)) => Ok(placeholder),
+            Some(_) => describe(&value.signature, dim_lengths),
         };
-        // Values are numbered as they were made, so declared ones lie between the nodes' outputs.
-        let mut descs = Vec::with_capacity(self.values.len());
-        let mut inputs = Vec::new();
-        for (index, node) in self.nodes.iter().enumerate() {
-            for declared in &self.values[descs.len()..node.outputs[0]] {
-                descs.push(describe(&declared.signature)?);
-            }
-            inputs.clear();
-            inputs.extend(node.inputs.iter().map(|&value| Signature::from(&descs[value])));
-            let blame = |error: Error| error.within(self.label(index, id));
-            for output in &self.infer(node, &inputs, Some(dim_lengths)).map_err(blame)? {
-                descs.push(describe(output).map_err(blame)?);
-            }
+        self.values.iter().map(desc).collect()
+    }
+
+    /// The outputs of `node`, whose operator is `op` once its late parameters are filled in.
+    pub fn describe_outputs(
+        &self,
+        node: &Node,
+        op: &Op,
+        descs: &[TensorDesc],
+        dim_lengths: &[usize],
+    ) -> Result<SmallVec<[TensorDesc; 2]>> {
+        let inputs: SmallVec<[_; 3]> =
+            node.inputs.iter().map(|&value| Signature::from(&descs[value])).collect();
+        let outputs = self.infer(op, &inputs, Some(dim_lengths))?;
+        let outputs: SmallVec<_> =
+            outputs.iter().map(|output| describe(output, dim_lengths)).collect::<Result<_>>()?;
+        if !node.late.is_empty() {
+            // Later operators were checked against what was declared.
+            ensure!(outputs.len() == node.outputs.len(), "it has {} outputs", outputs.len());
+            node.outputs
+                .iter()
+                .zip(&outputs)
+                .try_for_each(|(&value, desc)| self.check_declared(value, desc))?;
         }
-        for declared in &self.values[descs.len()..] {
-            descs.push(describe(&declared.signature)?);
-        }
-        Ok(descs)
+        Ok(outputs)
     }
 
     pub(super) fn infer(
         &self,
-        node: &Node,
+        op: &Op,
         inputs: &[Signature],
         dim_lengths: Option<&[usize]>,
     ) -> Result<Outputs> {
         let dim_names = &self.dim_names;
-        node.op.infer(&Inference { inputs, dim_names, dim_lengths }).map_err(|error| {
+        op.infer(&Inference { inputs, dim_names, dim_lengths }).map_err(|error| {
             let given: Vec<_> = inputs.iter().map(|input| input.show(dim_names)).collect();
             error.within(format_args!("given {}", given.join(", ")))
         })

@@ -5,6 +5,7 @@ mod elementwise;
 mod inference;
 mod matmul;
 mod movement;
+mod ordering;
 mod reduction;
 mod view;
 
@@ -15,6 +16,7 @@ pub use matmul::MatMul;
 pub use movement::{
     Assign, AxisSlice, BroadcastTo, Concat, Duplicate, Gather, IndexCopy, Slice, Transpose,
 };
+pub use ordering::{Arange, CumSum, Merge, Scatter, ShapeOf, TakeAlong, TopK};
 pub use reduction::{ArgReduce, ArgReduceFn, LayerNorm, Reduce, ReduceFn, RmsNorm, Softmax};
 pub use view::{ExpandDims, Reshape, Squeeze};
 
@@ -71,7 +73,7 @@ pub struct DumpForm {
 
 impl DumpForm {
     /// An operator that ATB lacks. Like ATB's plugins, it has no port names.
-    fn own(name: &'static str) -> Self {
+    pub fn own(name: &'static str) -> Self {
         Self::atb(name, &[], &[])
     }
 
@@ -113,6 +115,7 @@ operators! {
     Reduce, ArgReduce, Softmax, RmsNorm, LayerNorm,
     Rope, ReshapeAndCache, PagedAttention,
     Duplicate, Assign, IndexCopy, Transpose, Slice, BroadcastTo, Concat, Gather,
+    ShapeOf, Arange, CumSum, TopK, TakeAlong, Scatter,
     Reshape, ExpandDims, Squeeze,
 }
 
@@ -137,6 +140,18 @@ impl Op {
         let mut fields = self.fields();
         fields.retain(|key, _| !IDENTITY_KEYS.contains(&key.as_str()));
         fields
+    }
+
+    /// With a value put at each JSON pointer, such as `/shape`.
+    pub fn with_late(&self, values: Vec<(String, Value)>) -> Result<Self> {
+        let mut fields = Value::Object(self.fields());
+        for (place, value) in values {
+            *fields
+                .pointer_mut(&place)
+                .ok_or_else(|| Error::new(format!("no parameter {place}")))? = value;
+        }
+        Self::deserialize(&fields)
+            .map_err(|cause| Error::new(format_args!("given {fields}: {cause}")))
     }
 
     pub fn with_params(&self, changes: Map<String, Value>) -> Result<Self> {

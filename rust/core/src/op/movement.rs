@@ -44,7 +44,7 @@ impl Operator for Assign {
 }
 
 /// Checks the second input as positions along `axis` of the first.
-fn check_indices(inputs: &[TensorDesc], axis: i64, indices: &[u8]) -> Result<()> {
+pub(super) fn check_indices(inputs: &[TensorDesc], axis: i64, indices: &[u8]) -> Result<()> {
     let shape = inputs[0].shape();
     let length = shape[axis_index(axis, shape.len())?] as i64;
     match first_outside(inputs[1].dtype(), indices, -length..length) {

@@ -36,7 +36,7 @@ fn real_function<W: Real>(function: UnaryFn) -> MapFn<W, W> {
         UnaryFn::Rsqrt => |xs, out| map(xs, out, |x| x.sqrt().recip()),
         UnaryFn::Sin => |xs, out| map(xs, out, W::sin),
         UnaryFn::Cos => |xs, out| map(xs, out, W::cos),
-        UnaryFn::Erf => |xs, out| map(xs, out, W::erf),
+        UnaryFn::Erf => |xs, out| in_place(xs, out, W::erf_all),
         UnaryFn::Exp => |xs, out| in_place(xs, out, W::exp_all),
         UnaryFn::Log => |xs, out| in_place(xs, out, W::log_all),
         UnaryFn::Tanh => |xs, out| in_place(xs, out, W::tanh_all),

@@ -40,6 +40,7 @@ mod attention;
 mod elementwise;
 mod matmul;
 mod movement;
+mod ordering;
 mod reduction;
 
 use ar_core::device::{Lowering, Operand, TaskSpec};
@@ -48,7 +49,7 @@ use ar_core::{Op, Result, TensorDesc};
 use crate::kernel::CpuKernel;
 
 pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {
-    let (x, out) = (&inputs[0], &outputs[0]);
+    let (x, out) = (inputs.first().unwrap_or(&outputs[0]), &outputs[0]);
     let mut scratch = 0;
     let is_empty = outputs.iter().all(|output| output.bytes() == 0);
     let kernel = match op {
@@ -77,6 +78,16 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
         Op::BroadcastTo(_) => movement::broadcast(x, out),
         Op::Concat(params) => movement::concat(params, inputs, out)?,
         Op::Gather(params) => movement::gather(params, inputs, out)?,
+        Op::ShapeOf(_) => ordering::shape_of(x),
+        Op::Arange(_) => ordering::arange(),
+        Op::CumSum(params) => ordering::cumsum(params, x)?,
+        Op::TopK(params) => {
+            let kernel;
+            (kernel, scratch) = ordering::top_k(params, x)?;
+            kernel
+        }
+        Op::TakeAlong(params) => ordering::take_along(params, inputs)?,
+        Op::Scatter(params) => ordering::scatter(params, inputs)?,
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
     };
     let kernel = if is_empty { kernel } else { kernel.checked(op, inputs) };

@@ -14,7 +14,7 @@ fn bytes_from(x: &TensorDesc, axis: usize) -> usize {
     x.shape()[axis..].iter().product::<usize>() * x.dtype().size()
 }
 
-fn strides(x: &TensorDesc) -> Shape {
+pub(super) fn strides(x: &TensorDesc) -> Shape {
     (1..=x.shape().len()).map(|axis| x.shape()[axis..].iter().product()).collect()
 }
 

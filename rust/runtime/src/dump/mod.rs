@@ -21,7 +21,7 @@ use ar_core::{PerProcess, ProcessId, Result, bail};
 
 use crate::Plan;
 use observer::DumpObserver;
-use session::Session;
+use session::{Session, Step};
 use writers::Writers;
 
 type Active = Option<(Arc<Session>, Writers)>;
@@ -83,12 +83,35 @@ impl Drop for Dump {
     }
 }
 
-/// The observer for the next run of `plan`, if a dump is in progress. Fails if that dump has.
-pub(crate) fn observer_for(plan: &Plan, device: &dyn Device) -> Result<Option<Box<dyn Observer>>> {
-    let Some((session, writers)) = lock(ACTIVE.get()).clone() else { return Ok(None) };
-    session.check()?;
-    let schedule = plan.dump_schedule.get_or_init(|| Arc::new(Schedule::of(plan))).clone();
-    let step = session.begin_step(plan.runner_id, device.ordinal(), &schedule);
-    let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
-    Ok(Some(Box::new(DumpObserver { step: Arc::new(step), schedule, writers })))
+/// One run's place in the dump that was in progress when it began.
+pub(crate) struct RunDump {
+    // Dropped before `writers`, so the index is written by the time that the writers end.
+    step: Arc<Step>,
+    writers: Writers,
+}
+
+impl RunDump {
+    /// Fails if the dump has.
+    pub fn begin(plan: &Plan, device: &dyn Device) -> Result<Option<Self>> {
+        let Some((session, writers)) = lock(ACTIVE.get()).clone() else { return Ok(None) };
+        session.check()?;
+        let step = session.begin_step(plan.runner_id, device.ordinal());
+        let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
+        Ok(Some(Self { step: Arc::new(step), writers }))
+    }
+
+    /// The observer of one segment.
+    pub fn observer(&self, plan: &Plan) -> Result<Box<dyn Observer>> {
+        let schedule = plan.dump_schedule.get_or_init(|| Arc::new(Schedule::of(plan))).clone();
+        // Only the last segment knows every operator's parameters.
+        if plan.is_last() {
+            self.step.session.record(self.step.add_topology(&schedule));
+        }
+        self.step.session.check()?;
+        Ok(Box::new(DumpObserver {
+            step: self.step.clone(),
+            schedule,
+            writers: self.writers.clone(),
+        }))
+    }
 }

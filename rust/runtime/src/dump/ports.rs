@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use ar_core::Graph;
-use ar_core::graph::ValueId;
+use ar_core::graph::{Segments, ValueId};
 use ar_core::program::Region;
 
 /// A scope's tensor, and the node at which it can be read: its first reader or its last writer.
@@ -23,9 +23,10 @@ pub(super) struct ScopePorts {
     pub internals: Vec<ValueId>,
 }
 
-pub(super) fn scope_ports(graph: &Graph) -> Vec<ScopePorts> {
+pub(super) fn scope_ports(graph: &Graph, segments: &Segments) -> Vec<ScopePorts> {
     let storage = |value: ValueId| graph.values()[value].storage;
-    let operators = || graph.nodes().iter().enumerate().filter(|(_, node)| !node.op.is_view());
+    let operators =
+        || graph.nodes().iter().enumerate().filter(|&(index, _)| segments.launches(graph, index));
     let around = |node: usize| graph.enclosing(graph.nodes()[node].scope);
     let mut scopes = vec![ScopePorts::default(); graph.scopes().len()];
     let mut outputs = vec![BTreeMap::new(); scopes.len()];

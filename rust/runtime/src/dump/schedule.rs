@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use ar_core::device::Side;
 use ar_core::graph::{Child, ValueId, folder_name};
+use ar_core::op::DumpForm;
 use ar_core::program::Region;
 use ar_core::{HostBuffer, Signature, TensorDesc};
 use ar_formats::tree::{Entry, PARAMS_FILE, Place, Topology};
@@ -53,7 +54,7 @@ impl Schedule {
         let graph = plan.graph();
         let mut builder = Builder {
             plan,
-            scopes: &scope_ports(graph),
+            scopes: &scope_ports(graph, plan.segments()),
             tensor_names: HashMap::new(),
             nodes: graph.nodes().iter().map(|_| NodeFiles::default()).collect(),
             captures: HashMap::new(),
@@ -97,7 +98,12 @@ impl Builder<'_> {
         let node = &self.plan.graph().nodes()[index];
         let inputs: Vec<_> =
             node.inputs.iter().map(|&v| Signature::from(self.plan.desc(v))).collect();
-        let form = node.op.dump_form(&inputs);
+        let graph = self.plan.graph();
+        // A later segment's node still has to be counted, but its shapes are not known.
+        let form = match self.plan.segments().placements[index].segment <= self.plan.segment() {
+            true => self.plan.shapes.op(graph, index).dump_form(&inputs),
+            false => DumpForm::own(""),
+        };
         let ports = |values: &[ValueId]| -> Vec<_> {
             values.iter().map(|&value| Port { value, node: index }).collect()
         };
@@ -126,8 +132,16 @@ impl Builder<'_> {
         topology.internal_tensors =
             Some(name_all("internal", &mut ports.internals.iter().copied()));
         topology.in_tensors = self.add_files(place, Side::Before, &ports.inputs, &[]);
-        topology.nodes =
-            Some(graph.scopes()[index].children.iter().map(|&c| self.visit(c)).collect());
+        let segments = self.plan.segments();
+        let is_dumped = |child: &&Child| !matches!(child, Child::Node(node) if !segments.launches(graph, *node));
+        topology.nodes = Some(
+            graph.scopes()[index]
+                .children
+                .iter()
+                .filter(is_dumped)
+                .map(|&c| self.visit(c))
+                .collect(),
+        );
         topology.out_tensors = self.add_files(place, Side::After, &ports.outputs, &[]);
     }
 

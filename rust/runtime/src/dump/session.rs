@@ -99,15 +99,10 @@ impl Session {
 
     /// A runner's n-th run goes into the n-th step folder that this dump could create. Folders that
     /// exist are passed over, so an earlier dump is never touched.
-    pub fn begin_step(
-        self: &Arc<Self>,
-        runner: u64,
-        device: u32,
-        schedule: &Schedule,
-    ) -> Result<Step> {
+    pub fn begin_step(self: &Arc<Self>, runner: u64, device: u32) -> Result<Step> {
         let process = format!("{device}_{}", std::process::id());
         let parent = self.root.join(DATA_FOLDER).join(&process);
-        let Folders { steps, runs, topologies } = &mut *lock(&self.folders);
+        let Folders { steps, runs, .. } = &mut *lock(&self.folders);
         let (steps, run) = (steps.entry(device).or_default(), runs.entry(runner).or_default());
         if *run == steps.len() {
             create_folders(&parent)?;
@@ -119,10 +114,6 @@ impl Session {
         }
         let number = steps[*run];
         *run += 1;
-        if !topologies.contains(&schedule.topology) {
-            self.write_topology(schedule, number)?;
-            topologies.insert(schedule.topology.clone());
-        }
         let folder = parent.join(number.to_string());
         Ok(Step { session: self.clone(), process, number, folder, recorded: Mutex::default() })
     }
@@ -154,6 +145,15 @@ pub(super) struct Step {
 }
 
 impl Step {
+    pub fn add_topology(&self, schedule: &Schedule) -> Result<()> {
+        let topologies = &mut lock(&self.session.folders).topologies;
+        if !topologies.contains(&schedule.topology) {
+            self.session.write_topology(schedule, self.number)?;
+            topologies.insert(schedule.topology.clone());
+        }
+        Ok(())
+    }
+
     /// The full path of a file, whose folder then exists.
     pub fn prepare(&self, relative: &str) -> Result<PathBuf> {
         let path = self.folder.join(relative);

@@ -1,0 +1,113 @@
+"""The table of converters, and what they share.
+
+A converter takes a node's inputs by position, with None for one that is left out, and its
+attributes by keyword. An attribute that it does not name is refused. It may also ask for `opset`,
+and for `outputs`, their count. It returns values or arrays, or NotImplemented to have ONNX's own
+definition of the operator expanded.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from .. import ops
+from .._arrays import Array, DType
+from .._native import UnsupportedError
+from ..graph import Graph
+from ..ops._late import Length
+from ..ops.shapes import length_of
+from ..value import Value
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+
+_TYPES = "FLOAT FLOAT16 BFLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+
+
+def converts(op_type: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS[op_type] = converter
+        return converter
+
+    return register
+
+
+def dtype_of(code: int) -> DType:
+    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+    if name not in _TYPES.split():
+        raise UnsupportedError(f"the type {name}")
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+
+
+class Constant(Value):
+    """A value whose contents are known. It enters the graph only if an operator reads it."""
+
+    def __init__(self, graph: Graph, array: Array, name: str | None = None) -> None:
+        self.graph, self.array, self.name, self._node = graph, np.asarray(array), name, None
+
+    @cached_property
+    def _index(self) -> int:  # type: ignore[override]
+        return self.graph._core.add_constant(self.name, self.array)
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+
+def numbers(x: Value) -> list[Any]:
+    """The elements of a short list: Python numbers if they are known, and otherwise values."""
+    if isinstance(x, Constant):
+        return list(x.array.reshape(-1).tolist())
+    (count,) = x.shape or (1,)
+    if not isinstance(count, int):
+        raise UnsupportedError("a list of parameters whose length is dynamic")
+    return [x[at] for at in range(count)] if x.ndim else [x]
+
+
+def number(x: Value) -> Any:
+    return x.array.item() if isinstance(x, Constant) else x.reshape(())
+
+
+def axes_of(axes: Value | list[int] | None) -> Any:
+    """Axes, whether the opset has them as an input or as an attribute."""
+    return numbers(axes) if isinstance(axes, Constant) else axes
+
+
+def lengths(x: Value, axes: Iterable[int] | None = None) -> list[Length]:
+    return [length_of(x, axis) for axis in (range(x.ndim) if axes is None else axes)]
+
+
+def product(factors: list[Any]) -> Any:
+    return math.prod(factors[1:], start=factors[0]) if factors else 1
+
+
+def larger(a: Length, b: Length) -> Length:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else ops.maximum(a, b)
+
+
+def as_type(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def widened(x: Value) -> Value:
+    """Half types as float32, so that a decomposed operator rounds once."""
+    return x.astype("float32") if x.dtype.name in ("float16", "bfloat16") else x
+
+
+def along(x: Value, axis: int, taken: slice) -> Value:
+    return x[(*[slice(None)] * range(x.ndim)[axis], taken)]
+
+
+def flattened(x: Value, axis: int) -> Value:
+    """Two axes: those before `axis`, and the rest."""
+    axis = x.ndim if axis == x.ndim else range(x.ndim)[axis]
+    parts = range(axis), range(axis, x.ndim)
+    return ops.reshape(x, [product(lengths(x, part)) for part in parts])

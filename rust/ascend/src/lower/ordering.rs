@@ -1,0 +1,91 @@
+use ar_acl_sys::Operator;
+use ar_core::op::{CumSum, Merge, Scatter, TakeAlong, TopK, axis_index};
+use ar_core::{Error, Result};
+
+use super::builder::Arg::{In, Out, Plain};
+use super::builder::{Builder, flag, int, scalar, working_type};
+use super::indexing::wrapped;
+use super::view::Tensor;
+use crate::call::Param;
+
+pub(super) fn shape_of(b: &mut Builder, x: Tensor, out: Tensor) -> Result<()> {
+    for (axis, &length) in x.dims.iter().enumerate() {
+        let length = b.constant(out.dtype, length as i64)?;
+        b.copy(out.narrowed(0, axis, 1), length)?;
+    }
+    Ok(())
+}
+
+pub(super) fn arange(b: &mut Builder, out: Tensor) -> Result<()> {
+    let [start, end, step] = [0, out.len() as i64, 1].map(|value| scalar(out.dtype, value));
+    b.call(Operator::Arange, [start, end, step, Out(out)])
+}
+
+fn axis_of(axis: i64, x: Tensor) -> Result<i64> {
+    Ok(axis_index(axis, x.dims.len())? as i64)
+}
+
+pub(super) fn cumsum(b: &mut Builder, params: &CumSum, x: Tensor, out: Tensor) -> Result<()> {
+    let (axis, x, out) = (int(axis_of(params.axis, x)?), x.signed(), out.signed());
+    b.call(Operator::Cumsum, [In(x), axis, Plain(Param::DType(out.dtype)), Out(out)])
+}
+
+pub(super) fn top_k(b: &mut Builder, params: &TopK, x: Tensor, outputs: &[Tensor]) -> Result<()> {
+    let (axis, x) = (axis_of(params.axis, x)?, b.cast(x, working_type(Operator::Topk, x.dtype))?);
+    let k = int(outputs[0].dims[axis as usize] as i64);
+    b.through(x.dtype, outputs[0], |b, values| {
+        b.call(
+            Operator::Topk,
+            [In(x), k, int(axis), flag(params.largest), flag(true), Out(values), Out(outputs[1])],
+        )
+    })
+}
+
+pub(super) fn take_along(
+    b: &mut Builder,
+    params: &TakeAlong,
+    x: Tensor,
+    indices: Tensor,
+    out: Tensor,
+) -> Result<()> {
+    if x.is_empty() {
+        return b.fill(out, 0);
+    }
+    let axis = axis_of(params.axis, x)?;
+    let (_, indices) = wrapped(b, indices, x.dims[axis as usize])?;
+    b.call(Operator::Gather, [In(x.signed()), int(axis), In(indices), Out(out.signed())])
+}
+
+pub(super) fn scatter(
+    b: &mut Builder,
+    params: &Scatter,
+    inputs: &[Tensor],
+    out: Tensor,
+) -> Result<()> {
+    let (x, axis) = (inputs[0], axis_of(params.axis, inputs[0])?);
+    let reduce = match params.reduction {
+        None => 0,
+        Some(Merge::Add) => 1,
+        Some(Merge::Mul) => 2,
+        Some(other) => {
+            return Err(Error::unsupported(format_args!(
+                "aclnnScatter cannot reduce by {other:?}"
+            )));
+        }
+    };
+    if inputs[1].is_empty() {
+        return b.copy(out, x);
+    }
+    let (_, indices) = wrapped(b, inputs[1], x.dims[axis as usize])?;
+    b.call(
+        Operator::Scatter,
+        [
+            In(x.signed()),
+            int(axis),
+            In(indices),
+            In(inputs[2].signed()),
+            int(reduce),
+            Out(out.signed()),
+        ],
+    )
+}

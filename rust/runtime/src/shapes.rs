@@ -1,0 +1,126 @@
+//! The host's part of setup: each value's shape, and the contents of those that parameters need.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ar_core::graph::{Segments, ValueId};
+use ar_core::program::Region;
+use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, TensorDesc, ensure};
+use serde_json::Value as Json;
+
+/// No parameter is longer: a slice has three numbers for each of eight axes.
+pub(crate) const MAX_PARAMETER_ELEMENTS: usize = 64;
+
+/// Computes one operator on the host, from its inputs' descriptors and contents.
+pub type Evaluate =
+    fn(&Op, &[TensorDesc], &[&HostBuffer], &[TensorDesc]) -> Result<Vec<HostBuffer>>;
+
+/// What is known once the segments up to some one have been set up.
+#[derive(Clone)]
+pub(crate) struct Shapes {
+    pub dim_lengths: Vec<usize>,
+    /// One per value. Those of later segments are placeholders.
+    pub descs: Vec<TensorDesc>,
+    /// The operators that had late parameters, with those filled in.
+    resolved: HashMap<usize, Op>,
+    contents: HashMap<ValueId, Arc<HostBuffer>>,
+}
+
+/// A tensor of integers as a number, or as nested lists.
+fn to_json(dtype: DType, shape: &[usize], bytes: &[u8]) -> Json {
+    match shape.split_first() {
+        Some((&length, rest)) => {
+            let step = bytes.len() / length.max(1);
+            (0..length).map(|at| to_json(dtype, rest, &bytes[at * step..][..step])).collect()
+        }
+        None if dtype == DType::I32 => bytemuck::pod_read_unaligned::<i32>(bytes).into(),
+        None => bytemuck::pod_read_unaligned::<i64>(bytes).into(),
+    }
+}
+
+impl Shapes {
+    pub fn new(graph: &Graph, dim_lengths: &[usize]) -> Result<Self> {
+        let (resolved, contents) = Default::default();
+        Ok(Self {
+            dim_lengths: dim_lengths.to_vec(),
+            descs: graph.declared_descs(dim_lengths)?,
+            resolved,
+            contents,
+        })
+    }
+
+    /// With the values that were fetched after the last segment.
+    pub fn with_fetched(&self, fetched: impl IntoIterator<Item = (ValueId, HostBuffer)>) -> Self {
+        let mut next = self.clone();
+        next.contents.extend(fetched.into_iter().map(|(value, bytes)| (value, Arc::new(bytes))));
+        next
+    }
+
+    pub fn op<'a>(&'a self, graph: &'a Graph, node: usize) -> &'a Op {
+        let own = &graph.nodes()[node];
+        if own.late.is_empty() { &own.op } else { self.resolved.get(&node).unwrap_or(&own.op) }
+    }
+
+    fn contents_of<'a>(&'a self, graph: &'a Graph, value: ValueId) -> &'a Arc<HostBuffer> {
+        match graph.home(value) {
+            Some(Region::Weight(index)) => &graph.constants()[index].data,
+            _ => &self.contents[&value],
+        }
+    }
+
+    pub fn add_segment(
+        &mut self,
+        graph: &Graph,
+        segments: &Segments,
+        index: usize,
+        id: u64,
+        evaluate: Evaluate,
+    ) -> Result<()> {
+        for &node in &segments.segments[index].nodes {
+            let evaluate = segments.placements[node].on_host.then_some(evaluate);
+            self.add_node(graph, node, evaluate)
+                .map_err(|error: Error| error.within(graph.label(node, id)))?;
+        }
+        Ok(())
+    }
+
+    fn add_node(&mut self, graph: &Graph, index: usize, evaluate: Option<Evaluate>) -> Result<()> {
+        let node = &graph.nodes()[index];
+        if !node.late.is_empty() {
+            let parameter = |late: &'_ ar_core::graph::Late| {
+                let desc = &self.descs[late.value];
+                ensure!(
+                    desc.elements() <= MAX_PARAMETER_ELEMENTS,
+                    "a {desc} is too long to be a parameter"
+                );
+                Ok((
+                    late.place.clone(),
+                    to_json(desc.dtype(), desc.shape(), self.contents_of(graph, late.value)),
+                ))
+            };
+            let op =
+                node.op.with_late(node.late.iter().map(parameter).collect::<Result<Vec<_>>>()?)?;
+            self.resolved.insert(index, op);
+        }
+        let outputs =
+            graph.describe_outputs(node, self.op(graph, index), &self.descs, &self.dim_lengths)?;
+        node.outputs.iter().zip(&outputs).for_each(|(&value, desc)| self.descs[value] = *desc);
+        let Some(evaluate) = evaluate else { return Ok(()) };
+
+        let inputs: Vec<_> = node.inputs.iter().map(|&value| self.descs[value]).collect();
+        let results = match self.op(graph, index) {
+            // Its input is on the device, and only the descriptor matters.
+            Op::ShapeOf(_) => {
+                vec![Arc::new(HostBuffer::copy_of(bytemuck::cast_slice(inputs[0].shape()))?)]
+            }
+            view if view.is_view() => vec![self.contents_of(graph, node.inputs[0]).clone()],
+            op => {
+                let contents: Vec<_> =
+                    node.inputs.iter().map(|&value| &**self.contents_of(graph, value)).collect();
+                evaluate(op, &inputs, &contents, &outputs)?.into_iter().map(Arc::new).collect()
+            }
+        };
+        self.contents.extend(node.outputs.iter().copied().zip(results));
+        Ok(())
+    }
+}
