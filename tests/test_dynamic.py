@@ -1,5 +1,7 @@
 """Runs whose shapes follow from values and from data."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ascend_runner as ar
 import numpy as np
 import pytest
@@ -206,6 +208,7 @@ def test_ctrl_c_interrupts_the_wait_for_a_shape(name):
         data = ar.tensor(np.eye(1024, dtype="float32"), sys.argv[1])
         plan = runner.setup()
         simulator.set("paused")
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         threading.Timer(10, os._exit, (1,)).start()
         try:
@@ -215,3 +218,59 @@ def test_ctrl_c_interrupts_the_wait_for_a_shape(name):
         os._exit(0)
     """
     assert run_python(code, name, simulator.ROOT.parents[1] / "tests") == "interrupted\n"
+
+
+def test_no_copy_comes_between_two_segments(device):
+    g = ar.Graph("Torn")
+    x = g.input("x", 50_000, "float32")
+    g.output("y", x[: ops.sum(ops.tanh(x) > -5)] - x * 1)
+    runner, shared = ar.Runner(g, device), ar.tensor(np.zeros(50_000, "float32"), device)
+    with ThreadPoolExecutor(1) as pool:
+        runs = pool.submit(lambda: [runner(x=shared)["y"].numpy().any() for _ in range(30)])
+        value = 0
+        while not runs.done():
+            shared.copy_from(np.full(50_000, value := value + 1, "float32"))
+    assert not any(runs.result())
+
+
+def test_runners_that_share_a_variable_lose_no_update(device):
+    g = ar.Graph("Count")
+    x, count = g.input("x", 20_000, "float32"), g.variable("count", np.zeros(1, "float32"))
+    g.output("y", ops.assign(count, count + 1 + x[: ops.sum(ops.tanh(x) > -5)].sum()))
+    runners, zeros = [ar.Runner(g, device) for _ in range(2)], np.zeros(20_000, "float32")
+    runners[1].set_variable("count", runners[0].variables["count"])
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda runner: [runner(x=zeros) for _ in range(50)], runners))
+    assert runners[0].variables["count"].numpy().tolist() == [100]
+
+
+def test_a_child_forked_between_two_segments_can_run():
+    code = """
+        import os, signal, threading, time, numpy as np, ascend_runner as ar
+        g = ar.Graph()
+        x = g.input("x", (600, 600), "float32")
+        g.output("y", x[: ar.ops.sum(x @ x @ x > 1)])
+        runner, zeros = ar.Runner(g), np.zeros((600, 600), "float32")
+        thread = threading.Thread(target=lambda: [runner(x=zeros) for _ in range(40)])
+        thread.start()
+        time.sleep(0.05)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(len(runner(x=zeros)["y"]))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code) == "0\n"
+
+
+def test_outputs_of_later_segments_are_checked_before_any_launch(device):
+    g = ar.Graph("Two")
+    x = g.input("x", 4, "float32")
+    g.output("a", x * 2)
+    g.output("b", x[: g.input("n", (), "int64")] + 100)
+    plan, memory = ar.Runner(g, device).setup(), ar.empty(4, "float32", device)
+    with pytest.raises(ar.Error, match="cannot share memory"):
+        plan.bind(x=[1, 2, 3, 4], n=4, outputs={"a": memory, "b": memory})
+    with pytest.raises(ar.Error, match=r'"b".*int32'):
+        plan.bind(x=[1, 2, 3, 4], n=4, outputs={"b": ar.empty(4, "int32", device)})
+    plan.execute(x=[1, 2, 3, 4], n=4, outputs={"b": memory})
+    assert memory.numpy().tolist() == [101, 102, 103, 104]

@@ -81,7 +81,12 @@ def test_minilm_matches_onnx_runtime_without_host_synchronisation(encoder, devic
         (14, "y = Trilu <upper = 0> (x)"),
         (14, "a = Constant <value_int = 1> () y = CumSum <exclusive = 1, reverse = 1> (x, a)"),
         (18, "y = Flatten <axis = 2> (x)"),
-        (18, "y = Selu(x)"),
+        *((12, f"y = {name}(x)") for name in ("Selu", "Celu", "HardSigmoid", "Shrink")),
+        (18, "y, z = Split <axis = 1, num_outputs = 2> (x)"),
+        (18, "y = MeanVarianceNormalization <axes = [1]> (x)"),
+        (18, "s = Shape(x) i = Constant <value_int = 2> () n = Gather(s, i) c = Greater(n, i) "
+             "y = If <then_branch = t () => (float[a, b, 4] p) { p = Neg(x) }, "
+             "else_branch = e () => (float[a, b, 4] q) { q = Abs(x) }> (c)"),
         (18, "k = Constant <value_ints = [2]> () y, i = TopK <axis = 1> (x, k)"),
         (18, "i = ArgMax <axis = 1, select_last_index = 1> (x) y = Cast <to = 1> (i)"),
     ],
@@ -103,6 +108,59 @@ def test_local_functions_are_inlined():
         '<domain: "local", opset_import: ["": 18]> Twice (a) => (b) { b = Add(a, a) }'
     )
     assert_same(ar.Runner(ar.from_onnx(model))(x=X)["y"], X * 2)
+
+
+def test_a_function_keeps_its_default_attributes():
+    model = parse(
+        "g (float[2] x) => (float[2] y) { y = local.Leak(x) }\n"
+        '<domain: "local", opset_import: ["": 18]> Leak <a: float = 0.5> (x) => (y) '
+        "{ y = LeakyRelu <alpha: float = @a> (x) }"
+    )
+    assert ar.Runner(ar.from_onnx(model))(x=[-1, 2])["y"].tolist() == [-0.5, 2]
+    assert not model.graph.node[0].attribute
+
+
+@pytest.mark.parametrize(
+    ("ports", "body", "inputs", "expected"),
+    [
+        (
+            "float16[1, 2] x",
+            "y = Gemm <alpha = 0.125, transB = 1> (x, x)",
+            [[[256, 256]]],
+            [[16384]],
+        ),
+        ("float16[1] x, float16[1] z", "y = Sum(x, x, z)", [[60000], [-60000]], [60000]),
+        ("int32[2] x", "y = ReduceL2(x)", [[50000, 3]], [50000]),
+        ("float[1] x, int64[1] z", "y = Pow(x, z)", [[-1], [2**24 + 1]], [-1]),
+        (
+            "float[1, 1, 2] x, float[1] s, float[1] b",
+            "y = GroupNormalization <num_groups = 1, epsilon = 0.0> (x, s, b)",
+            [[[[10000, 10001]]], [1], [0]],
+            [[[-1, 1]]],
+        ),
+    ],
+)
+def test_intermediates_neither_overflow_nor_cancel(device, ports, body, inputs, expected):
+    graph = ar.from_onnx(parse(f"g ({ports}) => (y) {{ {body} }}", 21))
+    result = ar.Runner(graph, device)(dict(zip(graph.inputs, inputs, strict=True)))["y"]
+    np.testing.assert_allclose(result, expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "numbers", "message"),
+    [
+        ("y, z = Split(x, p)", [2, 2], "sizes that add up"),
+        ("y, z = Split(x, p)", [-1, 6], "sizes that add up"),
+        ("y, z = Split(x)", [0], "sizes that add up"),
+        ("y = Tile(x, p)", [-1], "repeats of at least 0"),
+        ("y = Pad(x, p)", [-3, -3], "pads that leave"),
+        ("y = Range(p, p, p)", [0], "finite number of steps"),
+    ],
+)
+def test_invalid_sizes_fail_the_run(device, body, numbers, message):
+    model = parse(f"g (float[n] x, int64[{len(numbers)}] p) => (y) {{ {body} }}", 13)
+    with pytest.raises(ar.Error, match=message.replace(" ", "_")):
+        ar.Runner(ar.from_onnx(model), device)(x=np.ones(5, "float32"), p=numbers)
 
 
 def test_one_error_lists_everything_unsupported():

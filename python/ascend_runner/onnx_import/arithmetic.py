@@ -1,6 +1,6 @@
 """Converters of element-wise operators, products, reductions and norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -35,6 +35,14 @@ def _variadic(function: Callable[[Value, Value], Value]) -> Callable[..., Value]
     return lambda *xs: reduce(function, xs)
 
 
+def _scalar(x: Value | None) -> Value | None:
+    return x.reshape(()) if x is not None and x.ndim else x
+
+
+def _as_float(x: Value) -> Value:
+    return widened(x) if is_float(x.dtype) else x.astype("float64")
+
+
 def _log1p(x: Value) -> Value:
     # The quotient undoes the rounding of the sum.
     total = 1 + x
@@ -59,7 +67,7 @@ _SAME: dict[str, Callable[..., Value]] = {
 }  # fmt: skip
 CONVERTERS.update(
     _SAME,
-    Sum=_variadic(ops.add),
+    Sum=lambda *xs: as_type(reduce(ops.add, map(widened, xs)), xs[0].dtype),
     Max=_variadic(ops.maximum),
     Min=_variadic(ops.minimum),
     Mean=lambda *xs: as_type(reduce(ops.add, map(widened, xs)) / len(xs), xs[0].dtype),
@@ -70,7 +78,7 @@ CONVERTERS.update(
     Softsign=_in_float32(lambda x: x / (1 + abs(x))),
     PRelu=lambda x, slope: ops.where(x < 0, x * slope, x),
     LeakyRelu=lambda x, *, alpha=0.01: ops.where(x < 0, x * alpha, x),
-    Clip=lambda x, low=None, high=None: ops.clip(x, low, high),
+    Clip=lambda x, low=None, high=None: ops.clip(x, *map(_scalar, (low, high))),
     Gelu=lambda x, *, approximate="none": ops.gelu(x, approximate),
     # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
     Cast=lambda x, *, to, saturate=1, round_mode="up": as_type(x, dtype_of(to)),
@@ -105,7 +113,9 @@ def _mod(x: Value, y: Value, *, fmod: int = 0) -> Value:
 def _power(x: Value, y: Value) -> Value:
     if isinstance(y, Constant) and y.ndim == 0 and y.array == 2:
         return x * x
-    if is_float(x.dtype) != is_float(y.dtype) and not is_float(x.dtype):
+    # float32 would lose the parity of a large whole exponent.
+    is_exact = isinstance(y, Constant) and is_float(x.dtype) and (abs(y.array) < 1 << 24).all()
+    if is_float(x.dtype) != is_float(y.dtype) and not is_exact:
         return as_type(x.astype("float64") ** y.astype("float64"), x.dtype)
     base = x if x.dtype == y.dtype else widened(x)
     return as_type(base ** as_type(y, base.dtype), x.dtype)
@@ -127,12 +137,16 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    dtype = a.dtype
+    if alpha != 1:
+        # The product may overflow a half type before it is scaled.
+        a, b = widened(a), widened(b)
     a = ops.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a
     y = ops.linear(a, b) if transB else a @ b
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
         y = y + (c if beta == 1 else c * beta)
-    return as_type(y, a.dtype)
+    return as_type(y, dtype)
 
 
 def _extreme(function: Callable[..., Value], sign: int) -> Callable[..., Value]:
@@ -165,7 +179,7 @@ def _log_of_total(shifted: Value, axes: Any) -> Value:
 
 
 def _log_sum_exp(x: Value, axes: Any, keepdims: bool) -> Value:
-    x = widened(x) if is_float(x.dtype) else x.astype("float64")
+    x = _as_float(x)
     peak = _largest(x, axes, keepdims=True)
     peak = ops.where(ops.isfinite(peak), peak, 0)
     result = _log_of_total(x - peak, axes) + peak
@@ -202,7 +216,7 @@ CONVERTERS.update(
     ReduceMax=_reduction(_largest),
     ReduceMin=_reduction(_extreme(ops.min, -1)),
     ReduceL1=_reduction(_sum_of(ops.absolute, lambda total: total)),
-    ReduceL2=_reduction(_sum_of(lambda x: x * x, ops.sqrt)),
+    ReduceL2=_reduction(_sum_of(lambda x: ops.square(_as_float(x)), ops.sqrt)),
     ReduceSumSquare=_reduction(_sum_of(lambda x: x * x, lambda total: total)),
     ReduceLogSum=_reduction(_sum_of(lambda x: x, ops.log)),
     ReduceLogSumExp=_reduction(_log_sum_exp),
@@ -333,6 +347,35 @@ def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
     normal, _, _ = _standardized(widened(x), list(range(2, x.ndim)), epsilon)
     scale, bias = _per_channel(x, scale, bias)
     return as_type(normal * scale + bias, x.dtype)
+
+
+@converts("GroupNormalization")
+def _group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    opset: int,
+) -> Value:
+    grouped = ops.reshape(widened(x), [length_of(x, 0), num_groups, -1])
+    normal, _, _ = _standardized(grouped, [2], epsilon)
+    if opset < 21:
+        # Then each group had a scale and a bias, and not each channel.
+        return as_type(ops.reshape(normal * scale[:, None] + bias[:, None], lengths(x)), x.dtype)
+    scale, bias = _per_channel(x, scale, bias)
+    return as_type(ops.reshape(normal, lengths(x)) * scale + bias, x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(
+    x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    centred = (wide := widened(x)) - ops.mean(wide, axes or None, keepdims=True)
+    deviation = ops.sqrt(ops.mean(centred * centred, axes or None, keepdims=True))
+    return as_type(centred / (deviation + epsilon), x.dtype)
 
 
 @converts("BatchNormalization")

@@ -23,8 +23,11 @@ from ..runner import Runner
 from ..value import Value
 from . import arithmetic, movement  # noqa: F401 (they fill the table)
 from .converters import CONVERTERS, Constant, dtype_of
+from .functions import inline_functions
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
+# Many older operators have a body only from here on.
+FUNCTIONS_OPSET = 18
 MAX_NESTING = 12
 # A folded result may be this long, or as long as its inputs.
 FOLDED_ELEMENTS = 1 << 16
@@ -45,7 +48,7 @@ def import_model(given: str | os.PathLike[str] | onnx.ModelProto) -> Graph:
         if not model.graph.output:
             raise Error("it has no graph with outputs")
         if model.functions:
-            model = inliner.inline_local_functions(model)
+            model = inline_functions(model)
         return _Importer(model, path).run()
     except Error as error:
         raise type(error)(f"{path or 'the ONNX model'}: {error}") from None
@@ -115,11 +118,11 @@ class _Importer:
                 for what, places in self.refused.items()
             ]
             raise UnsupportedError("\n".join(["these are not supported:", *lines]))
-        for port in source.output:
-            if (value := values.get(port.name)) is None:
-                raise Error(f"nothing makes the output {port.name!r}")
-            with self._located(port.name, len(source.node)):
-                self.graph.output(port.name, value)
+        for name in dict.fromkeys(port.name for port in source.output):
+            if (value := values.get(name)) is None:
+                raise Error(f"nothing makes the output {name!r}")
+            with self._located(name, len(source.node)):
+                self.graph.output(name, value)
         return self.graph
 
     @contextmanager
@@ -237,7 +240,13 @@ class _Importer:
             results = self._convert(converter, node, inputs)
             if results is not None:
                 return list(results)
-        return self._expand(node, inputs, depth)
+        outer = self.opset
+        if defs.get_schema(node.op_type, max(outer, FUNCTIONS_OPSET)).since_version <= outer:
+            self.opset = max(outer, FUNCTIONS_OPSET)
+        try:
+            return self._expand(node, inputs, depth)
+        finally:
+            self.opset = outer
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)

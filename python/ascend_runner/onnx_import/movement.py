@@ -1,7 +1,9 @@
 """Converters of the operators that make, reshape, select and rearrange tensors."""
 
 import math
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import and_
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from .. import ops
 from .._arrays import Array, is_float
 from .._native import Error, UnsupportedError
 from ..ops._late import Length, has_values, static_length
-from ..ops.selection import positions
+from ..ops.selection import count_of_steps, guarded, positions
 from ..ops.shapes import length_of
 from ..value import Value
 from .converters import (
@@ -64,7 +66,6 @@ CONVERTERS.update(
     Unsqueeze=lambda x, given=None, *, axes=None: ops.expand_dims(
         x, axes if given is None else axes_of(given)
     ),
-    Gather=lambda x, indices, *, axis=0: ops.take(x, indices, axis),
     GatherElements=lambda x, indices, *, axis=0: ops.take_along_axis(x, indices, axis),
     Compress=lambda x, condition, *, axis=None: ops.compress(condition, x, axis),
 )
@@ -101,12 +102,29 @@ def _constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     return ops.broadcast_to(Constant(shape.graph, fill), axes_of(shape))
 
 
+class _Shape(Value):
+    """A dynamic shape, whose static lengths can still be picked as constants."""
+
+    def __init__(self, value: Value, dims: tuple[int | str | None, ...]) -> None:
+        super().__init__(value.graph, value._index)
+        self.dims = dims
+
+
 @converts("Shape")
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Any:
     dims = x.shape[start:end]
     if all(isinstance(dim, int) for dim in dims):
         return np.array(dims, "int64")
-    return ops.shape(x)[start:end]
+    return _Shape(ops.shape(x)[start:end], dims)
+
+
+@converts("Gather")
+def _gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
+    if isinstance(x, _Shape) and isinstance(indices, Constant):
+        picked = np.take(np.array(x.dims, object), indices.array.reshape(-1), axis)
+        if all(isinstance(dim, int) for dim in picked):
+            return picked.astype("int64").reshape(indices.shape)
+    return ops.take(x, indices, axis)
 
 
 @converts("Size")
@@ -121,10 +139,8 @@ def _range(start: Value, stop: Value, step: Value, *, stash_type: int = 1) -> Va
     count: Length
     if all(isinstance(x, Constant) for x in (start, stop, step)) and not is_float(dtype):
         count = max(0, -((number(start) - number(stop)) // number(step)))
-    elif is_float(dtype):
-        count = ops.ceil((last - first) / stride).astype("int64")
     else:
-        count = -((as_type(first, np.dtype("int64")) - last) // stride)
+        count = count_of_steps(first, last, stride)
     return as_type(as_type(positions(start.graph, count), first.dtype) * stride + first, dtype)
 
 
@@ -155,7 +171,8 @@ def _tile(x: Value, repeats: Value) -> Value:
     for axis, count in zip(range(x.ndim), numbers(repeats), strict=True):
         if isinstance(count, Value) or count != 1:
             length = length_of(x, axis)
-            x = ops.take(x, positions(x.graph, length * count) % length, axis)
+            total = guarded(length * count, count >= 0, "repeats of at least 0")
+            x = ops.take(x, positions(x.graph, total) % length, axis)
     return x
 
 
@@ -188,12 +205,16 @@ def _split(
     outputs: int,
 ) -> list[Value]:
     sizes: Any = split if given is None else numbers(given)
-    length = x.shape[axis]
+    length = length_of(x, axis)
     if sizes is None:
-        sizes = [(length_of(x, axis) + outputs - 1) // outputs] * (num_outputs or outputs)
-    elif isinstance(length, int) and not has_values(sizes) and sum(sizes) != length:
-        raise Error(f"given the sizes {sizes}, expected them to add up to {length}")
-    return [along(x, axis, slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
+        # Only with `num_outputs` may the last part be shorter.
+        each = (length + outputs - 1) // outputs
+        last = each if num_outputs is None else length - each * (outputs - 1)
+        sizes = [each] * (outputs - 1) + [last]
+    cuts = [0, *accumulate(sizes)]
+    holds = reduce(and_, [size >= 0 for size in sizes], cuts[-1] == length)
+    cuts[1] = guarded(cuts[1], holds, "sizes that add up to the length")
+    return [along(x, axis, slice(*ends)) for ends in pairwise(cuts)]
 
 
 def _padded(x: Value, axis: int, before: Any, after: Any, mode: str, fill: Value) -> Value:
@@ -201,7 +222,8 @@ def _padded(x: Value, axis: int, before: Any, after: Any, mode: str, fill: Value
         x = along(x, axis, slice(larger(-before, 0), length_of(x, axis) - larger(-after, 0)))
         before, after = larger(before, 0), larger(after, 0)
     length = length_of(x, axis)
-    at = positions(x.graph, length + before + after) - before
+    total = length + before + after
+    at = positions(x.graph, guarded(total, total >= 0, "pads that leave a length")) - before
     if mode == "constant":
         dims = [1 if other == axis else length_of(x, other) for other in range(x.ndim)]
         x = ops.concatenate([x, ops.broadcast_to(fill, dims)], axis)

@@ -44,7 +44,10 @@ def as_parameter(value: Value) -> Value:
     if value.dtype.kind not in "iu":
         raise Error(f"given {value!r} as a parameter, expected integers")
     if value.dtype not in (np.int32, np.int64):
-        return apply("Cast", value, dtype=np.dtype("int64"))
+        signed = apply("Cast", value, dtype=np.dtype("int64"))
+        if value.dtype != np.uint64:
+            return signed
+        return apply("Where", signed < 0, np.int64(np.iinfo(np.int64).max), signed)
     return apply("Duplicate", value) if value.graph._core.is_variable(value._index) else value
 
 

@@ -25,6 +25,28 @@ def positions(graph: Graph, count: Length) -> Value:
     return graph._apply("Arange", [], late, [(_INT64, [None])], count=0)[0]
 
 
+def guarded(length: Length, holds: bool | Value, expected: str) -> Length:
+    """`length`, if `holds`. If only a run can tell, an index out of range is what stops it."""
+    if isinstance(holds, Value):
+        with holds.graph.scope(f"Expected {expected}"):
+            return length + take([0], each.where(holds, 0, 1))
+    if not holds:
+        raise Error(f"expected {expected}")
+    return length
+
+
+def count_of_steps(first: Value, last: Value, stride: Value) -> Length:
+    dtype = np.dtype(float) if is_float(first.dtype) else _INT64
+    first, last, stride = (cast(x.graph, x, dtype) for x in (first, last, stride))
+    holds = stride != 0
+    if dtype == _INT64:
+        count = -((first - last) // stride)
+    else:
+        count = each.ceil((last - first) / stride)
+        holds = each.isfinite(count)
+    return guarded(cast(first.graph, count, _INT64), holds, "a finite number of steps")
+
+
 @operator
 def arange(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Value:
     """As `numpy.arange`, where at least one argument is a value without axes."""
@@ -40,8 +62,7 @@ def arange(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Va
     first, last, stride = (
         cast(graph, x, np.dtype(float) if has_floats else _INT64) for x in bounds
     )
-    count = each.ceil((last - first) / stride) if has_floats else -((first - last) // stride)
-    return positions(graph, cast(graph, count, _INT64)) * stride + first
+    return positions(graph, count_of_steps(first, last, stride)) * stride + first
 
 
 @operator

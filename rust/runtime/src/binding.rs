@@ -1,6 +1,7 @@
 //! A plan with its addresses. Every check comes before any launch.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ar_core::device::Bound;
@@ -14,6 +15,10 @@ use crate::{Plan, Runner, Tensor};
 
 /// Enough for every element type. A device's own allocations are aligned further.
 const WORKSPACE_ALIGNMENT: usize = 8;
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
 
 pub struct Binding {
     runner: Arc<Runner>,
@@ -53,6 +58,7 @@ impl Runner {
                 bases: Vec::new(),
                 footprint: Arc::default(),
             };
+            binding.check_later_outputs()?;
             binding.resolve()
         };
         bind().map_err(|error: Error| error.within(format_args!("graph {:?}", graph.name())))
@@ -94,7 +100,7 @@ impl Binding {
     }
 
     /// The regions that a caller can reach, with the addresses used. Weights never change.
-    fn exposed(&self) -> impl Iterator<Item = (Region, std::ops::Range<usize>)> {
+    fn exposed(&self) -> impl Iterator<Item = (Region, Range<usize>)> {
         let regions = self.plan.program().regions.iter().zip(&self.bases);
         regions
             .filter(|((region, _), _)| !matches!(region, Region::Weight(_)))
@@ -173,6 +179,41 @@ impl Binding {
         Ok(Arc::new(self))
     }
 
+    /// What can be told of the given outputs before the segments that make them are planned.
+    fn check_later_outputs(&self) -> Result<()> {
+        if self.plan.is_last() {
+            return Ok(());
+        }
+        let (graph, name) = (self.plan.graph(), |region| self.plan.region_name(region));
+        let given = (0..self.outputs.len()).filter(|&index| self.outputs[index].is_some());
+        let others = (0..self.inputs.len()).map(Region::Input);
+        let others = others.chain((0..self.variables.len()).map(Region::Variable));
+        for index in given.clone() {
+            let (region, port) = (Region::Output(index), &graph.outputs()[index]);
+            let tensor = self.tensor(region);
+            let check = || {
+                self.runner.check_device(tensor)?;
+                ensure!(tensor.is_writable(), "given read-only memory to write to");
+                graph.check_declared(port.value, tensor.desc())
+            };
+            check().map_err(|error| error.within(name(region)))?;
+            let mut all = others.clone().chain(given.clone().map(Region::Output));
+            let shares = |&other: &Region| overlap(&tensor.span(), &self.tensor(other).span());
+            if let Some(other) = all.find(|other| *other != region && shares(other)) {
+                return Err(self.sharing_error(region, other));
+            }
+        }
+        Ok(())
+    }
+
+    /// The memory that later segments rely on. Any of them may update a variable.
+    pub(crate) fn lasting_footprint(&self) -> Footprint {
+        let written =
+            self.outputs.iter().flatten().chain(&self.variables).chain(self.kept.values());
+        let read = self.inputs.iter().map(|tensor| (tensor.span(), false));
+        Footprint::new(read.chain(written.map(|tensor| (tensor.span(), true))))
+    }
+
     fn check(&self, region: Region, size: usize) -> Result<()> {
         let (tensor, graph) = (self.tensor(region), self.plan.graph());
         let value = match region {
@@ -199,12 +240,15 @@ impl Binding {
 
     #[cold]
     fn overlap_error(&self) -> Error {
-        let overlap =
-            self.exposed().filter(|&(region, _)| self.writes(region)).find_map(|(a, x)| {
-                let shares = |y: &std::ops::Range<usize>| x.start.max(y.start) < x.end.min(y.end);
-                self.exposed().find(|(b, y)| *b != a && shares(y)).map(|(b, _)| [a, b])
-            });
-        let [a, b] = overlap.expect("an overlap was found").map(|r| self.plan.region_name(r));
+        let found = self.exposed().filter(|&(region, _)| self.writes(region)).find_map(|(a, x)| {
+            self.exposed().find(|(b, y)| *b != a && overlap(&x, y)).map(|(b, _)| (a, b))
+        });
+        let (written, other) = found.expect("an overlap was found");
+        self.sharing_error(written, other)
+    }
+
+    fn sharing_error(&self, written: Region, other: Region) -> Error {
+        let [a, b] = [written, other].map(|region| self.plan.region_name(region));
         Error::new(format_args!("{a} is written, so it cannot share memory with {b}"))
     }
 

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ar_core::device::{Dependency, Launch, Pace, Run};
-use ar_core::sync::lock;
 use ar_core::{ProcessId, Result};
 
 use crate::dump::RunDump;
 use crate::tensor::check_not_forked;
-use crate::timeline::Timeline;
+use crate::timeline::{Reservation, Timeline};
 use crate::{Binding, profile};
 
 /// What the caller does for a launch.
@@ -41,8 +40,8 @@ impl Binding {
     /// launched. If the caller `will_wait`, the device may compute that on this thread first.
     pub fn launch(self: &Arc<Self>, will_wait: bool, host: &mut dyn Host) -> Result<Execution> {
         let runner = self.runner();
-        // Another thread's run must not come between two segments that use the same variables.
-        let _whole_run = (!self.plan().is_last()).then(|| lock(&runner.segmented_run));
+        let _whole_run =
+            (!self.plan().is_last()).then(|| Reservation::new(self.lasting_footprint()));
         let (mut binding, number) = (self.clone(), runner.stats().executes.count());
         let mut dump = None;
         loop {
@@ -86,7 +85,7 @@ impl Binding {
             return Ok(execution(Arc::new(Ended)));
         }
         let profiler = profile::profiler_for(plan, runner.device().name(), number);
-        let mut timeline = Timeline::lock_with_room();
+        let mut timeline = Timeline::lock_with_room(self.footprint());
         let in_order = |run: &Arc<dyn Run>| Dependency { run: run.clone(), reads_results: false };
         let mut after: Vec<_> = timeline.conflicting(self.footprint()).map(in_order).collect();
         for tensor in self.read_tensors() {

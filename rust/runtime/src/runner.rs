@@ -34,8 +34,6 @@ pub struct Runner {
     pub(crate) options: Options,
     pub(crate) weights: Vec<Tensor>,
     segments: Arc<Segments>,
-    /// Held while a run of several segments is launched.
-    pub(crate) segmented_run: Mutex<()>,
     state: Mutex<State>,
     stats: Stats,
 }
@@ -63,7 +61,7 @@ impl Runner {
             false => upload(stored),
         };
         let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
-        let (segments, segmented_run) = (Arc::new(Segments::of(&graph)), Mutex::default());
+        let segments = Arc::new(Segments::of(&graph));
         let state = Mutex::new(State {
             variables: graph.variables().iter().map(upload).collect::<Result<_>>()?,
             workspace: new_workspace(&device, 0)?,
@@ -77,7 +75,6 @@ impl Runner {
             options,
             weights,
             segments,
-            segmented_run,
             state,
             stats: Stats::default(),
         }))

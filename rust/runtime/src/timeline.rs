@@ -5,10 +5,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, ThreadId};
 
 use ar_core::PerProcess;
 use ar_core::device::Run;
-use ar_core::sync::lock;
+use ar_core::sync::{Monitor, lock};
 use smallvec::SmallVec;
 
 /// Launching waits beyond this many unfinished runs, which bounds the memory that they hold.
@@ -67,7 +68,37 @@ impl Footprint {
 /// A run depends only on earlier ones and never needs this lock to end, so waiting for one while
 /// holding the lock cannot deadlock.
 #[derive(Default)]
-pub(crate) struct Timeline(VecDeque<(Arc<dyn Run>, Arc<Footprint>)>);
+pub(crate) struct Timeline {
+    runs: VecDeque<(Arc<dyn Run>, Arc<Footprint>)>,
+    claims: Vec<Arc<Claim>>,
+}
+
+struct Claim {
+    owner: ThreadId,
+    footprint: Footprint,
+    released: Monitor<bool>,
+}
+
+/// Keeps other threads off some memory between the segments of a run, until it is dropped.
+pub(crate) struct Reservation(Arc<Claim>);
+
+impl Reservation {
+    pub fn new(footprint: Footprint) -> Self {
+        let mut timeline = Timeline::lock_unreserved(&footprint);
+        let (owner, released) = (thread::current().id(), Monitor::new(false));
+        let claim = Arc::new(Claim { owner, footprint, released });
+        timeline.claims.push(claim.clone());
+        Self(claim)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        Timeline::lock().claims.retain(|claim| !Arc::ptr_eq(claim, &self.0));
+        *self.0.released.lock() = true;
+        self.0.released.notify();
+    }
+}
 
 static TIMELINE: PerProcess<Mutex<Timeline>> = PerProcess::new();
 
@@ -78,25 +109,38 @@ pub fn await_writes(span: Range<usize>) {
 
 /// Waits for every run that has been launched.
 pub fn drain() {
-    let runs: Vec<_> = Timeline::lock().0.iter().map(|(run, _)| run.clone()).collect();
+    let runs: Vec<_> = Timeline::lock().runs.iter().map(|(run, _)| run.clone()).collect();
     runs.iter().for_each(|run| drop(run.wait()));
 }
 
 impl Timeline {
     pub fn lock() -> MutexGuard<'static, Self> {
         let mut timeline = lock(TIMELINE.get());
-        timeline.0.retain(|(run, _)| !run.has_ended());
+        timeline.runs.retain(|(run, _)| !run.has_ended());
         timeline
     }
 
-    /// Locks once there is room for another run.
-    pub fn lock_with_room() -> MutexGuard<'static, Self> {
+    /// Locks once no other thread has reserved any of `footprint`. A thread with a reservation has
+    /// had its turn and never waits here, so no two can wait for each other.
+    fn lock_unreserved(footprint: &Footprint) -> MutexGuard<'static, Self> {
         loop {
             let timeline = Self::lock();
-            if timeline.0.len() < MAX_IN_FLIGHT {
+            let is_owner = || timeline.claims.iter().any(|c| c.owner == thread::current().id());
+            let blocking = timeline.claims.iter().find(|c| c.footprint.conflicts_with(footprint));
+            let Some(claim) = blocking.filter(|_| !is_owner()).cloned() else { return timeline };
+            drop(timeline);
+            drop(claim.released.wait_until(|released| *released, None));
+        }
+    }
+
+    /// Locks once there is room for another run.
+    pub fn lock_with_room(footprint: &Footprint) -> MutexGuard<'static, Self> {
+        loop {
+            let timeline = Self::lock_unreserved(footprint);
+            if timeline.runs.len() < MAX_IN_FLIGHT {
                 return timeline;
             }
-            let oldest = timeline.0[0].0.clone();
+            let oldest = timeline.runs[0].0.clone();
             drop(timeline);
             oldest.wait().ok();
         }
@@ -107,16 +151,16 @@ impl Timeline {
         // Most of the waiting is done unlocked, so that unrelated launches go on meanwhile.
         let known: Vec<_> = Self::lock().conflicting(footprint).cloned().collect();
         known.iter().for_each(|run| drop(run.wait()));
-        let timeline = Self::lock();
+        let timeline = Self::lock_unreserved(footprint);
         timeline.conflicting(footprint).for_each(|run| drop(run.wait()));
         timeline
     }
 
     pub fn conflicting(&self, footprint: &Footprint) -> impl Iterator<Item = &Arc<dyn Run>> {
-        self.0.iter().filter(|(_, other)| other.conflicts_with(footprint)).map(|(run, _)| run)
+        self.runs.iter().filter(|(_, other)| other.conflicts_with(footprint)).map(|(run, _)| run)
     }
 
     pub fn push(&mut self, run: Arc<dyn Run>, footprint: Arc<Footprint>) {
-        self.0.push_back((run, footprint));
+        self.runs.push_back((run, footprint));
     }
 }
