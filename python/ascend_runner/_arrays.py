@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(bool)
+INT64: DType = np.dtype("int64")
 
 
 def as_dtype(given: DTypeLike) -> DType:

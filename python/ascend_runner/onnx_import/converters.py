@@ -19,7 +19,9 @@ from .._arrays import Array, DType
 from .._native import UnsupportedError
 from ..graph import Graph
 from ..ops._late import Length
-from ..ops.shapes import length_of
+from ..ops._operands import cast
+from ..ops.selection import positions
+from ..ops.shapes import axis_index, length_of
 from ..value import Value
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -94,7 +96,7 @@ def larger(a: Length, b: Length) -> Length:
 
 
 def as_type(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else x.astype(dtype)
+    return cast(x.graph, x, dtype)
 
 
 def widened(x: Value) -> Value:
@@ -103,11 +105,17 @@ def widened(x: Value) -> Value:
 
 
 def along(x: Value, axis: int, taken: slice) -> Value:
-    return x[(*[slice(None)] * range(x.ndim)[axis], taken)]
+    return x[(*[slice(None)] * axis_index(axis, x.ndim), taken)]
+
+
+def positions_along(x: Value, axis: int, count: Length) -> Value:
+    """`0, 1, ..., count - 1`, shaped to broadcast along that axis of `x`."""
+    later_axes = list(range(1, x.ndim - axis_index(axis, x.ndim)))
+    return ops.expand_dims(positions(x.graph, count), later_axes)
 
 
 def flattened(x: Value, axis: int) -> Value:
     """Two axes: those before `axis`, and the rest."""
-    axis = x.ndim if axis == x.ndim else range(x.ndim)[axis]
+    axis = x.ndim if axis == x.ndim else axis_index(axis, x.ndim)
     parts = range(axis), range(axis, x.ndim)
     return ops.reshape(x, [product(lengths(x, part)) for part in parts])

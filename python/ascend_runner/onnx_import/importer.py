@@ -21,7 +21,7 @@ from .._native import Error, UnsupportedError
 from ..graph import Graph, imported_source
 from ..runner import Runner
 from ..value import Value
-from . import arithmetic, movement  # noqa: F401 (they fill the table)
+from . import arithmetic, movement, norms, reductions  # noqa: F401 (they fill the table)
 from .converters import CONVERTERS, Constant, dtype_of
 from .functions import inline_functions
 

@@ -13,7 +13,7 @@ from .._arrays import Array, is_float
 from .._native import Error, UnsupportedError
 from ..ops._late import Length, has_values, static_length
 from ..ops.selection import count_of_steps, guarded, positions
-from ..ops.shapes import length_of
+from ..ops.shapes import axis_index, length_of
 from ..value import Value
 from .converters import (
     CONVERTERS,
@@ -28,6 +28,7 @@ from .converters import (
     lengths,
     number,
     numbers,
+    positions_along,
     product,
     widened,
 )
@@ -283,8 +284,7 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> 
     int64, count = np.dtype("int64"), number(depth)
     count = as_type(count, int64) if isinstance(count, Value) else int(count)
     wanted = ops.expand_dims(as_type(indices, int64), axis)
-    later_axes = list(range(1, wanted.ndim - range(wanted.ndim)[axis]))
-    at = ops.expand_dims(positions(indices.graph, count), later_axes)
+    at = positions_along(wanted, axis, count)
     return ops.where((wanted == at) | (wanted == at - count), values[1], values[0])
 
 
@@ -359,11 +359,11 @@ def _unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value
 
 def _ranks_of_slices(x: Value, axis: int) -> Value:
     """Numbers that are ordered, and equal, as the slices along `axis` are."""
-    rest = [dim for at, dim in enumerate(x.shape) if at != range(x.ndim)[axis]]
+    others = [at for at in range(x.ndim) if at != axis_index(axis, x.ndim)]
+    rest = [x.shape[at] for at in others]
     sizes = [dim for dim in rest if isinstance(dim, int)]
     if len(sizes) < len(rest) or not 0 < math.prod(sizes) <= 256:
         raise UnsupportedError("an axis whose slices are dynamic, empty or over 256 elements")
-    others = [at for at in range(x.ndim) if at != range(x.ndim)[axis]]
     table, count = flattened(ops.transpose(x, [axis, *others]), 1), length_of(x, axis)
     ranks = ops.unique(table[:, 0])[2]
     for column in range(1, math.prod(sizes)):

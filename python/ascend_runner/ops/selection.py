@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from .._arrays import BOOL, is_float
+from .._arrays import BOOL, INT64, is_float
 from .._native import Error
 from ..graph import Graph
 from ..value import Value
@@ -12,9 +12,7 @@ from . import elementwise as each
 from . import reductions
 from ._late import Length, apply_late, as_parameter
 from ._operands import Operand, apply, apply_many, as_value, cast, graph_of, operator, value_of
-from .shapes import _axis, broadcast_to, concatenate, index_value, length_of, reshape, take
-
-_INT64 = np.dtype("int64")
+from .shapes import axis_index, broadcast_to, concatenate, index_value, length_of, reshape, take
 
 
 def positions(graph: Graph, count: Length) -> Value:
@@ -22,7 +20,7 @@ def positions(graph: Graph, count: Length) -> Value:
     if not isinstance(count, Value):
         return graph._apply("Arange", [], count=count)[0]
     late = {"/count": as_parameter(count)}
-    return graph._apply("Arange", [], late, [(_INT64, [None])], count=0)[0]
+    return graph._apply("Arange", [], late, [(INT64, [None])], count=0)[0]
 
 
 def guarded(length: Length, holds: bool | Value, expected: str) -> Length:
@@ -36,15 +34,14 @@ def guarded(length: Length, holds: bool | Value, expected: str) -> Length:
 
 
 def count_of_steps(first: Value, last: Value, stride: Value) -> Length:
-    dtype = np.dtype(float) if is_float(first.dtype) else _INT64
+    dtype = np.dtype(float) if is_float(first.dtype) else INT64
     first, last, stride = (cast(x.graph, x, dtype) for x in (first, last, stride))
-    holds = stride != 0
-    if dtype == _INT64:
-        count = -((first - last) // stride)
+    if dtype == INT64:
+        count, holds = -((first - last) // stride), stride != 0
     else:
         count = each.ceil((last - first) / stride)
         holds = each.isfinite(count)
-    return guarded(cast(first.graph, count, _INT64), holds, "a finite number of steps")
+    return guarded(cast(first.graph, count, INT64), holds, "a finite number of steps")
 
 
 @operator
@@ -59,9 +56,7 @@ def arange(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Va
         start, stop = 0, start
     bounds = [as_value(graph, bound) for bound in (start, stop, step)]
     has_floats = any(is_float(bound.dtype) for bound in bounds)
-    first, last, stride = (
-        cast(graph, x, np.dtype(float) if has_floats else _INT64) for x in bounds
-    )
+    first, last, stride = (cast(graph, x, np.dtype(float) if has_floats else INT64) for x in bounds)
     return positions(graph, count_of_steps(first, last, stride)) * stride + first
 
 
@@ -72,9 +67,9 @@ def top_k(x: Value, k: Length, axis: int = -1, *, largest: bool = True) -> tuple
     NaN is the largest of all, and equal elements keep their order.
     """
     if isinstance(k, Value):
-        along = _axis(axis, value_of(x).ndim)
+        along = axis_index(axis, value_of(x).ndim)
         dims = [None if at == along else dim for at, dim in enumerate(x.shape)]
-        found = apply_late("TopK", x, dims, (x.dtype, _INT64), k=k, axis=axis, largest=largest)
+        found = apply_late("TopK", x, dims, (x.dtype, INT64), k=k, axis=axis, largest=largest)
     else:
         found = apply_many("TopK", x, k=k, axis=axis, largest=largest)
     return found[0], found[1]
@@ -120,7 +115,7 @@ def _compact(mask: Value, room: Length) -> Value:
     """The positions of the true elements, in front of a list of `room + 1`."""
     graph = mask.graph
     slots = each.where(mask, reductions.cumsum(mask, 0) - 1, room)
-    empty = broadcast_to(as_value(graph, 0, _INT64), [room + 1])
+    empty = broadcast_to(as_value(graph, 0, INT64), [room + 1])
     return scatter(empty, slots, positions(graph, length_of(mask, 0)))
 
 

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import INT64
 from .._native import Error, UnsupportedError
 from ..value import Value
 from ._late import Length, apply_late, has_values, static_length, unknown
 from ._operands import Axes, Operand, apply, as_value, cast, graph_of, operator, promote, value_of
 
-_INT64 = np.dtype("int64")
-
 Dims = Sequence[Length | str] | Length | str
 
 
-def _axis(axis: int, rank: int) -> int:
+def axis_index(axis: int, rank: int) -> int:
     if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
         raise Error(f"axis {axis!r} is out of range for {rank} axes")
     return int(axis) % rank
@@ -43,12 +42,12 @@ def index_value(x: Operand, indices: Operand) -> Value:
     """`indices` in one of the two types that kernels index with."""
     graph = graph_of(x, indices)
     is_empty_list = isinstance(indices, list) and not indices
-    value = as_value(graph, indices, _INT64 if is_empty_list else None)
+    value = as_value(graph, indices, INT64 if is_empty_list else None)
     if value.dtype.kind == "b":
         raise UnsupportedError("given bool indices; select by a mask with ops.compress")
     if value.dtype.kind not in "iu":
         raise Error(f"given {value.dtype} indices, expected integers")
-    return value if value.dtype == np.int32 else cast(graph, value, _INT64)
+    return value if value.dtype == np.int32 else cast(graph, value, INT64)
 
 
 @operator
@@ -94,7 +93,7 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
 @operator
 def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
     order = list(range(value_of(x).ndim))
-    first, second = _axis(axis1, x.ndim), _axis(axis2, x.ndim)
+    first, second = axis_index(axis1, x.ndim), axis_index(axis2, x.ndim)
     order[first], order[second] = second, first
     return transpose(x, order)
 
@@ -121,7 +120,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Value:
 @operator
 def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Value]:
     """Split into that many equal parts, which needs a static axis, or at those positions."""
-    axis = _axis(axis, value_of(x).ndim)
+    axis = axis_index(axis, value_of(x).ndim)
     cuts: Any = indices_or_sections
     cuts = cuts.tolist() if isinstance(cuts, np.ndarray) else cuts
     if isinstance(cuts, int | np.integer):

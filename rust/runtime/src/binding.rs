@@ -9,7 +9,7 @@ use ar_core::graph::ValueId;
 use ar_core::program::Region;
 use ar_core::{Error, Result, bail, ensure};
 
-use crate::shapes::MAX_PARAMETER_ELEMENTS;
+use crate::shapes::check_parameter;
 use crate::timeline::Footprint;
 use crate::{Plan, Runner, Tensor};
 
@@ -119,12 +119,8 @@ impl Binding {
     pub(crate) fn next_segment(&self) -> Result<Arc<Self>> {
         let (plan, runner, segments) = (&self.plan, &self.runner, self.plan.segments());
         let fetch = |&(value, node): &(ValueId, usize)| {
-            let (desc, label) = (plan.desc(value), || plan.graph().label(node, plan.runner_id));
-            ensure!(
-                desc.elements() <= MAX_PARAMETER_ELEMENTS,
-                "{}: a {desc} is too long to be a parameter",
-                label()
-            );
+            check_parameter(plan.desc(value))
+                .map_err(|error| error.within(plan.graph().label(node, plan.runner_id)))?;
             Ok((value, self.holder_of(value).read()?))
         };
         let fetched =
@@ -191,12 +187,9 @@ impl Binding {
         for index in given.clone() {
             let (region, port) = (Region::Output(index), &graph.outputs()[index]);
             let tensor = self.tensor(region);
-            let check = || {
-                self.runner.check_device(tensor)?;
-                ensure!(tensor.is_writable(), "given read-only memory to write to");
-                graph.check_declared(port.value, tensor.desc())
-            };
-            check().map_err(|error| error.within(name(region)))?;
+            self.check_access(region)
+                .and_then(|()| graph.check_declared(port.value, tensor.desc()))
+                .map_err(|error| error.within(name(region)))?;
             let mut all = others.clone().chain(given.clone().map(Region::Output));
             let shares = |&other: &Region| overlap(&tensor.span(), &self.tensor(other).span());
             if let Some(other) = all.find(|other| *other != region && shares(other)) {
@@ -214,6 +207,13 @@ impl Binding {
         Footprint::new(read.chain(written.map(|tensor| (tensor.span(), true))))
     }
 
+    fn check_access(&self, region: Region) -> Result<()> {
+        let tensor = self.tensor(region);
+        self.runner.check_device(tensor)?;
+        ensure!(tensor.is_writable() || !self.writes(region), "given read-only memory to write to");
+        Ok(())
+    }
+
     fn check(&self, region: Region, size: usize) -> Result<()> {
         let (tensor, graph) = (self.tensor(region), self.plan.graph());
         let value = match region {
@@ -223,8 +223,7 @@ impl Binding {
             Region::Variable(index) => Some(graph.variables()[index].value),
             Region::Workspace => None,
         };
-        self.runner.check_device(tensor)?;
-        ensure!(tensor.is_writable() || !self.writes(region), "given read-only memory to write to");
+        self.check_access(region)?;
         let given = tensor.desc();
         match value.map(|value| self.plan.desc(value)) {
             Some(planned) if given != planned => {

@@ -9,7 +9,12 @@ use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, TensorDesc, ensure};
 use serde_json::Value as Json;
 
 /// No parameter is longer: a slice has three numbers for each of eight axes.
-pub(crate) const MAX_PARAMETER_ELEMENTS: usize = 64;
+const MAX_PARAMETER_ELEMENTS: usize = 64;
+
+pub(crate) fn check_parameter(desc: &TensorDesc) -> Result<()> {
+    ensure!(desc.elements() <= MAX_PARAMETER_ELEMENTS, "a {desc} is too long to be a parameter");
+    Ok(())
+}
 
 /// Computes one operator on the host, from its inputs' descriptors and contents.
 pub type Evaluate =
@@ -89,10 +94,7 @@ impl Shapes {
         if !node.late.is_empty() {
             let parameter = |late: &'_ ar_core::graph::Late| {
                 let desc = &self.descs[late.value];
-                ensure!(
-                    desc.elements() <= MAX_PARAMETER_ELEMENTS,
-                    "a {desc} is too long to be a parameter"
-                );
+                check_parameter(desc)?;
                 Ok((
                     late.place.clone(),
                     to_json(desc.dtype(), desc.shape(), self.contents_of(graph, late.value)),
