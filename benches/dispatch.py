@@ -20,17 +20,21 @@ def our_chain():
     return lambda: runner(x=X)["y"]
 
 
-def onnx_runtime_chain():
-    nodes = [helper.make_node("Add", [f"v{i}", "step"], [f"v{i + 1}"]) for i in range(NODES)]
+def onnx_runtime_session(length):
+    nodes = [helper.make_node("Add", [f"v{i}", "step"], [f"v{i + 1}"]) for i in range(length)]
     ends = [
-        [helper.make_tensor_value_info(f"v{i}", TensorProto.FLOAT, X.shape)] for i in (0, NODES)
+        [helper.make_tensor_value_info(f"v{i}", TensorProto.FLOAT, X.shape)] for i in (0, length)
     ]
     graph = helper.make_graph(nodes, "Chain", *ends, [numpy_helper.from_array(X, "step")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def onnx_runtime_chain():
+    session = onnx_runtime_session(NODES)
     return lambda: session.run(None, {"v0": X})[0]
 
 

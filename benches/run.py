@@ -6,7 +6,7 @@ import sys
 from ascend_runner import _native
 from common import Row
 
-BENCHMARKS = ["dispatch", "saving", "decoding", "encoding", "launching"]
+BENCHMARKS = ["dispatch", "kernel_launch", "saving", "decoding", "encoding", "launching"]
 
 if _native.IS_DEBUG_BUILD:
     sys.exit("this is a debug build, whose timings mean nothing; run `make build`")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import simulator
 from ascend_runner import _native
+from helpers import compile_c
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -21,6 +22,10 @@ os.environ["ASCEND_HOME_PATH"] = str(simulator.ROOT)
 
 # Where the order of streams matters, the simulator runs under several seeds.
 SEEDED = {
+    "test_aicpu",
+    "test_copy",
+    "test_python_operator",
+    "test_tiled",
     "test_dynamic",
     "test_runner",
     "test_streams",
@@ -60,6 +65,13 @@ def _nothing_undefined():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    """The C kernels of kernels.c."""
+    source = Path(__file__).with_name("kernels.c").read_text()
+    return compile_c(source, tmp_path_factory.mktemp("kernels ü") / "kernels.so")
 
 
 @pytest.fixture(scope="session")

@@ -101,3 +101,29 @@ def run_python(code, *arguments):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def compile_c(source, path):
+    flags = ["-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-I", ar.include_dir()]
+    subprocess.run(["cc", *flags, "-o", path, "-xc", "-"], input=source, text=True, check=True)
+    return path
+
+
+def blocked(x, format):
+    """`x` in one of the blocked formats, by padding, splitting and permuting its axes."""
+    c0 = 32 if x.dtype.itemsize == 1 else 16
+
+    def split(x, axis, block):
+        padding = [(0, -length % block if at == axis else 0) for at, length in enumerate(x.shape)]
+        x = np.pad(x, padding)
+        return x.reshape(*x.shape[:axis], x.shape[axis] // block, block, *x.shape[axis + 1 :])
+
+    if format == "FRACTAL_NZ":
+        x = split(split(x, x.ndim - 1, c0), x.ndim - 2, 16)
+        return np.moveaxis(x, -2, -4).copy()
+    if format == "NC1HWC0":
+        return split(x, 1, c0).transpose(0, 1, 3, 4, 2).copy()
+    if format == "NDC1HWC0":
+        return split(x, 1, c0).transpose(0, 3, 1, 4, 5, 2).copy()
+    x = split(split(x, 1, c0), 0, 16).transpose(2, 4, 5, 0, 1, 3)
+    return x.reshape(-1, *x.shape[3:]).copy()

@@ -6,6 +6,7 @@ from ascend_runner import ops
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+C_FILE = re.compile(r"^```c\n(// (\S+)\n.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -14,6 +15,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for source, name in C_FILE.findall(page.read_text()):
+        Path(name).write_text(source)
     exec(compile("\n".join(EXAMPLE.findall(page.read_text())), page.name, "exec"), {})
 
 

@@ -15,17 +15,33 @@ from ._native import (
     tensor,
 )
 from .binfile import StoredTensor, load, save
+from .custom import (
+    AICpuKernel,
+    AtMost,
+    CustomOperator,
+    Operator,
+    Port,
+    TensorSpec,
+    TiledKernel,
+    Tiling,
+    copy,
+    include_dir,
+)
 from .diagnosis import Diagnosis, doctor
 from .dumping import Dump, dump
 from .graph import Graph
 from .models import Decoder, Generation, generate
 from .onnx_import import from_onnx
 from .profiling import Profile, TaskRecord, profile
+from .reproducer import Reproducer
 from .runner import Node, Runner, Stats
 from .value import Value
 
 __all__ = [
+    "AICpuKernel",
+    "AtMost",
     "Binding",
+    "CustomOperator",
     "Decoder",
     "Diagnosis",
     "Dump",
@@ -33,8 +49,11 @@ __all__ = [
     "Generation",
     "Graph",
     "Node",
+    "Operator",
     "Plan",
+    "Port",
     "Profile",
+    "Reproducer",
     "Run",
     "Runner",
     "Stats",
@@ -42,15 +61,20 @@ __all__ = [
     "Task",
     "TaskRecord",
     "Tensor",
+    "TensorSpec",
+    "TiledKernel",
+    "Tiling",
     "UnsupportedError",
     "Value",
     "__version__",
+    "copy",
     "doctor",
     "dump",
     "empty",
     "from_dlpack",
     "from_onnx",
     "generate",
+    "include_dir",
     "load",
     "memory",
     "ops",

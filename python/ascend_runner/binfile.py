@@ -21,10 +21,14 @@ class StoredTensor:
     """In the stored shape."""
     format: str
     """Such as `ND` or `FRACTAL_NZ`."""
+    logical_shape: tuple[int, ...] | None = None
+    """The shape before blocking and padding, if the file has it."""
 
     def logical(self, shape: Sequence[int] | None = None) -> Array:
-        """Undo a blocked format. BinFiles do not record `shape`; without it the padding stays."""
-        return _native.to_logical(self.array, self.format, shape)
+        """Undo a blocked format. If the logical shape is neither given nor known, padding stays."""
+        return _native.to_logical(
+            self.array, self.format, self.logical_shape if shape is None else shape
+        )
 
 
 def save(
@@ -40,4 +44,5 @@ def save(
 
 
 def load(path: str | PathLike[str]) -> StoredTensor:
-    return StoredTensor(*_native.load(path))
+    array, format, shape = _native.load(path)
+    return StoredTensor(array, format, None if shape is None else tuple(shape))

@@ -21,7 +21,9 @@ from .value import Value
 
 _PACKAGE = Path(__file__).parent
 # The models are users of the graph, so their own lines are the ones to record.
-_PLUMBING = tuple(str(_PACKAGE / name) for name in ("graph.py", "value.py", f"ops{os.sep}"))
+_PLUMBING = tuple(
+    str(_PACKAGE / name) for name in ("graph.py", "value.py", f"ops{os.sep}", f"custom{os.sep}")
+)
 
 # An importer sets it, so that errors point into the imported model.
 imported_source: ContextVar[tuple[str, int] | None] = ContextVar("imported_source", default=None)
@@ -63,16 +65,27 @@ class Graph:
         self.name = name
         self._stream = 0
         self._inputs: dict[str, int] = {}
+        # By index, each value that is not ND, and each value's copies in other formats.
+        self._formatted: set[int] = set()
+        self._converted: dict[tuple[int, str], int] = {}
+        # What the nodes of one custom operator have in common.
+        self._shared: dict[object, Any] = {}
 
     @property
     def inputs(self) -> dict[str, Value]:
         return {name: Value(self, index) for name, index in self._inputs.items()}
 
-    def input(self, name: str, shape: Sequence[int | str] | int, dtype: DTypeLike) -> Value:
-        """Declare an input. A named dimension is dynamic, and is equal wherever it appears."""
+    def input(
+        self, name: str, shape: Sequence[int | str] | int, dtype: DTypeLike, *, format: str = "ND"
+    ) -> Value:
+        """Declare an input. A named dimension is dynamic, and is equal wherever it appears.
+
+        With a `format`, it takes tensors that are stored so. `shape` is the logical one.
+        """
         with _naming("input", name):
-            self._inputs[name] = self._core.add_input(name, as_dtype(dtype), _shape_json(shape))
-            return Value(self, self._inputs[name])
+            index = self._core.add_input(name, as_dtype(dtype), _shape_json(shape), format)
+        self._inputs[name] = index
+        return self._noted(index)
 
     def constant(self, name: str, value: ArrayLike) -> Value:
         """Add a weight. It is copied, so later changes to `value` have no effect."""
@@ -80,20 +93,26 @@ class Graph:
             return Value(self, self._core.add_constant(name, value))
 
     def variable(
-        self, name: str, value: ArrayLike, shape: Sequence[int | str] | None = None
+        self,
+        name: str,
+        value: ArrayLike,
+        shape: Sequence[int | str] | None = None,
+        *,
+        host: bool = False,
     ) -> Value:
         """Add state that lasts between runs. Each runner starts with its own copy of `value`.
 
         `shape` may name dimensions, so that `Runner.set_variable` can change their lengths.
+        With `host`, it stays in the host's memory, where only `ar.copy` reaches it.
         """
         with _naming("variable", name):
             declared = None if shape is None else _shape_json(shape)
-            return Value(self, self._core.add_variable(name, value, declared))
+            return Value(self, self._core.add_variable(name, value, declared, bool(host)))
 
     def output(self, name: str, value: Value) -> None:
         """Declare an output. For a variable, that is its contents at this point."""
         with _naming("output", name):
-            self._core.add_output(name, self._index_of(value), self._stream, caller())
+            self._core.add_output(name, self._plain_index_of(value), self._stream, caller())
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -126,6 +145,53 @@ class Graph:
             raise Error(f"given a value of another graph, {value.graph!r}, expected {self!r}")
         return value._index
 
+    def _plain_index_of(self, value: Value) -> int:
+        index = self._index_of(value)
+        return self._in_format(value, "ND")._index if index in self._formatted else index
+
+    def _noted(self, index: int, node: int | None = None) -> Value:
+        """For a new value that may have a format."""
+        if self._core.format(index) != "ND":
+            self._formatted.add(index)
+        return Value(self, index, node)
+
+    def _in_format(self, value: Value, format: str) -> Value:
+        """Each conversion is made once, and that of a constant at once."""
+        index, own = self._index_of(value), value.format
+        if not isinstance(format, str):
+            raise Error(f'given the format {format!r}, expected one such as "FRACTAL_NZ"')
+        if own == (format := format.upper()):
+            return value
+        if (index, format) in self._converted:
+            return Value(self, self._converted[index, format])
+        if "ND" not in (own, format):
+            return self._in_format(self._in_format(value, "ND"), format)
+        converted = self._core.convert_constant(index, format) if own == "ND" else None
+        if converted is None:
+            described = to_json({"op": "TransData", "source": own, "target": format})
+            _, (converted,) = self._core.add_node(
+                described, [index], [], [], self._stream, caller()
+            )
+        # A variable may have changed by the next time.
+        if not self._core.is_variable(index):
+            self._converted[index, format] = converted
+        return self._noted(converted)
+
+    def _apply_custom(
+        self,
+        name: str,
+        ports: list[list[str]],
+        inputs: Mapping[int, Value],
+        attributes: str,
+        hooks: object,
+    ) -> list[Value]:
+        """`inputs` are by their places among all that the operator declares."""
+        indices = [(place, self._index_of(value)) for place, value in inputs.items()]
+        node, outputs = self._core.add_custom(
+            name, ports, indices, attributes, hooks, self._stream, caller()
+        )
+        return [self._noted(index, node) for index in outputs]
+
     def _literal(self, value: ArrayLike) -> Value:
         return Value(self, self._core.add_constant(None, value))
 
@@ -141,8 +207,8 @@ class Graph:
         """`late` maps places among the parameters, such as `/shape/0`, to the values that fill
         them. The outputs then cannot be inferred, and are `declared`.
         """
-        indices = [self._index_of(value) for value in inputs]
-        places = [(place, self._index_of(value)) for place, value in (late or {}).items()]
+        indices = [self._plain_index_of(value) for value in inputs]
+        places = [(place, self._plain_index_of(value)) for place, value in (late or {}).items()]
         described = to_json({"op": op, **params})
         node, outputs = self._core.add_node(
             described, indices, places, list(declared), self._stream, caller()

@@ -71,6 +71,11 @@ class Value:
         return self.graph._core.shape(self._index)
 
     @property
+    def format(self) -> str:
+        """How it is stored. An operator that needs another format gets a converted copy."""
+        return self.graph._core.format(self._index)
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 

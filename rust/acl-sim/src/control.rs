@@ -144,6 +144,7 @@ pub extern "C" fn aclsimCounts() -> *const c_char {
         ("live:captures", sim.captures.len() + sim.models.len()),
         ("live:descriptors", sim.descriptors.len()),
         ("live:executors", sim.executors.len()),
+        ("live:binaries", sim.binaries.len()),
         ("live:blocks", sim.memory.blocks()),
         ("live:bytes", sim.memory.bytes()),
     ];

@@ -8,6 +8,7 @@
 // The exports are the vendor's functions, with the vendor's contracts.
 #![allow(clippy::missing_safety_doc)]
 
+mod binaries;
 mod capture;
 mod control;
 mod descriptors;
@@ -32,7 +33,7 @@ macro_rules! check_exports {
         })+ }
     ) => {
         const _: () = {
-            use {capture::*, descriptors::*, devices::*, executors::*, memory::*, scheduler::*, streams::*};
+            use {binaries::*, capture::*, descriptors::*, devices::*, executors::*, memory::*, scheduler::*, streams::*};
             $(let _: unsafe extern "C" fn($($type),*) -> $returns = $name;)+
             $($(let _: unsafe extern "C" fn($($maybe_type),*) -> $maybe_returns = $maybe;)+)+
         };

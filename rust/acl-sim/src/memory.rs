@@ -82,6 +82,17 @@ impl Memory {
         }
     }
 
+    /// From `address` to the end of its block, if it is in the memory of a device.
+    pub fn rest_of_block(&self, address: usize) -> Option<Span> {
+        let (&start, block) = self.0.range(..=address).next_back()?;
+        let len = block.size.checked_sub(address - start).filter(|&len| len > 0)?;
+        (block.place != Place::Pinned).then_some(Span {
+            address,
+            len,
+            block: (start, block.serial),
+        })
+    }
+
     /// As `span`, for what a stream will use.
     pub fn aligned_span(&self, address: usize, len: usize, place: Place) -> Outcome<Span> {
         if !address.is_multiple_of(64) {
@@ -277,5 +288,20 @@ pub extern "C" fn aclrtMemcpyAsync(
         };
         let copy = Task::Copy([span(to as usize, ends[0])?, span(from as usize, ends[1])?]);
         sim.enqueue(stream, copy, 1)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtMemsetAsync(
+    to: *mut c_void,
+    room: usize,
+    value: i32,
+    count: usize,
+    stream: aclrtStream,
+) -> aclError {
+    call("aclrtMemsetAsync", |sim| {
+        sim.ends(room, count, ACL_MEMCPY_DEVICE_TO_DEVICE)?;
+        let span = sim.memory.aligned_span(to as usize, count, Place::Device(sim.context()?.1))?;
+        sim.enqueue(stream, Task::Set(span, value as u8), 1)
     })
 }

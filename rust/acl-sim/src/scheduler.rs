@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ar_acl_sys::*;
 
+use crate::binaries::Launch;
 use crate::executors::Kernel;
 use crate::memory::Span;
 use crate::state::*;
@@ -16,6 +17,8 @@ pub type Token = Arc<Mutex<Option<Instant>>>;
 #[derive(Clone)]
 pub enum Task {
     Kernel(Arc<Kernel>),
+    Launch(Arc<Launch>),
+    Set(Span, u8),
     /// The target, then the source.
     Copy([Span; 2]),
     Host(unsafe extern "C" fn(*mut c_void), usize),
@@ -28,6 +31,8 @@ impl Task {
     pub fn spans(&self) -> &[Span] {
         match self {
             Self::Kernel(kernel) => &kernel.spans,
+            Self::Launch(launch) => &launch.spans,
+            Self::Set(span, _) => std::slice::from_ref(span),
             Self::Copy(spans) => spans,
             _ => &[],
         }
@@ -100,6 +105,13 @@ impl Sim {
                 // SAFETY: every span is live, and the lock keeps all other tasks out.
                 return self.controls.count_kernel().and_then(|()| unsafe { kernel.run() });
             }
+            Task::Launch(launch) => {
+                self.controls.count_kernel()?;
+                // SAFETY: as above.
+                return unsafe { self.run_launch(&launch) };
+            }
+            // SAFETY: as above.
+            Task::Set(span, value) => unsafe { span.on_host().write_bytes(value, span.len) },
             // SAFETY: as above.
             Task::Copy([to, from]) => unsafe { from.on_host().copy_to(to.on_host(), to.len) },
             // SAFETY: this is the function and the data that the caller queued.

@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use ar_acl_sys::*;
 
+use crate::binaries::{ArgList, Binary, Function};
 use crate::capture::{Capture, Model};
 use crate::control::Controls;
 use crate::descriptors::Descriptor;
@@ -53,6 +54,9 @@ pub struct Sim {
     pub models: HashMap<Handle, Model>,
     pub descriptors: HashMap<Handle, Descriptor>,
     pub executors: HashMap<Handle, Executor>,
+    pub binaries: HashMap<Handle, Binary>,
+    pub functions: HashMap<Handle, Function>,
+    pub arg_lists: HashMap<Handle, ArgList>,
     pub fault_callbacks: Vec<aclrtExceptionInfoCallback>,
     /// The stream that the scheduler ran last.
     pub running: Handle,

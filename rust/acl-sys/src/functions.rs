@@ -77,6 +77,44 @@ macro_rules! with_functions {
                     aclrtStreamGetId(stream: aclrtStream, streamId: *mut i32) -> aclError;
                     aclrtGetThreadLastTaskId(taskId: *mut u32) -> aclError;
                 }
+                "users' kernels" {
+                    aclrtBinaryLoadFromFile(
+                        binPath: *const c_char, options: *mut aclrtBinaryLoadOptions,
+                        binHandle: *mut aclrtBinHandle
+                    ) -> aclError;
+                    aclrtBinaryUnLoad(binHandle: aclrtBinHandle) -> aclError;
+                    aclrtBinaryGetFunction(
+                        binHandle: aclrtBinHandle, kernelName: *const c_char,
+                        funcHandle: *mut aclrtFuncHandle
+                    ) -> aclError;
+                    aclrtBinaryGetFunctionByEntry(
+                        binHandle: aclrtBinHandle, funcEntry: u64, funcHandle: *mut aclrtFuncHandle
+                    ) -> aclError;
+                    aclrtKernelArgsInit(funcHandle: aclrtFuncHandle, argsHandle: *mut aclrtArgsHandle) -> aclError;
+                    aclrtKernelArgsAppend(
+                        argsHandle: aclrtArgsHandle, param: *mut c_void, paramSize: usize,
+                        paramHandle: *mut aclrtParamHandle
+                    ) -> aclError;
+                    aclrtKernelArgsFinalize(argsHandle: aclrtArgsHandle) -> aclError;
+                    aclrtLaunchKernelWithConfig(
+                        funcHandle: aclrtFuncHandle, numBlocks: u32, stream: aclrtStream,
+                        cfg: *mut aclrtLaunchKernelCfg, argsHandle: aclrtArgsHandle, reserve: *mut c_void
+                    ) -> aclError;
+                    aclrtMemsetAsync(
+                        devPtr: *mut c_void, maxCount: usize, value: i32, count: usize,
+                        stream: aclrtStream
+                    ) -> aclError;
+                }
+                "users' AI CPU kernels" {
+                    aclrtBinaryLoadFromData(
+                        data: *const c_void, length: usize, options: *const aclrtBinaryLoadOptions,
+                        binHandle: *mut aclrtBinHandle
+                    ) -> aclError;
+                    aclrtRegisterCpuFunc(
+                        handle: aclrtBinHandle, funcName: *const c_char, kernelName: *const c_char,
+                        funcHandle: *mut aclrtFuncHandle
+                    ) -> aclError;
+                }
                 "profiling" {
                     aclrtEventElapsedTime(ms: *mut f32, startEvent: aclrtEvent, endEvent: aclrtEvent) -> aclError;
                 }

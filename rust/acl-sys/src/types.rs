@@ -7,6 +7,10 @@ pub type aclrtContext = *mut c_void;
 pub type aclrtStream = *mut c_void;
 pub type aclrtEvent = *mut c_void;
 pub type aclmdlRI = *mut c_void;
+pub type aclrtBinHandle = *mut c_void;
+pub type aclrtFuncHandle = *mut c_void;
+pub type aclrtArgsHandle = *mut c_void;
+pub type aclrtParamHandle = *mut c_void;
 
 // C enums, each of four bytes.
 pub type aclDataType = i32;
@@ -14,6 +18,7 @@ pub type aclFormat = i32;
 pub type aclrtMemMallocPolicy = i32;
 pub type aclrtMemcpyKind = i32;
 pub type aclmdlRICaptureMode = i32;
+pub type aclrtBinaryLoadOptionType = i32;
 
 macro_rules! opaque {
     ($($name:ident)+) => {$(
@@ -22,7 +27,20 @@ macro_rules! opaque {
     )+};
 }
 
-opaque!(aclTensor aclScalar aclIntArray aclOpExecutor aclrtExceptionInfo);
+opaque!(aclTensor aclScalar aclIntArray aclOpExecutor aclrtExceptionInfo aclrtLaunchKernelCfg);
+
+#[repr(C)]
+pub struct aclrtBinaryLoadOption {
+    pub kind: aclrtBinaryLoadOptionType,
+    /// A union, of which every member that we use is the first word.
+    pub value: [u32; 4],
+}
+
+#[repr(C)]
+pub struct aclrtBinaryLoadOptions {
+    pub options: *mut aclrtBinaryLoadOption,
+    pub numOpt: usize,
+}
 
 pub type aclrtExceptionInfoCallback = unsafe extern "C" fn(*mut aclrtExceptionInfo);
 
@@ -63,6 +81,7 @@ constants! {
     ACL_ERROR_RT_DEVICE_OOM: aclError = 207018;
     ACL_ERROR_RT_MODEL_EXECUTE: aclError = 507011;
     ACL_ERROR_RT_AICORE_EXCEPTION: aclError = 507015;
+    ACL_ERROR_RT_AICPU_EXCEPTION: aclError = 507018;
     ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED: aclError = 507903;
     ACLNN_ERR_PARAM_NULLPTR: aclnnStatus = 161001;
     ACLNN_ERR_PARAM_INVALID: aclnnStatus = 161002;
@@ -75,6 +94,7 @@ constants! {
     ACL_MEMCPY_HOST_TO_DEVICE: aclrtMemcpyKind = 1;
     ACL_MEMCPY_DEVICE_TO_HOST: aclrtMemcpyKind = 2;
     ACL_MEMCPY_DEVICE_TO_DEVICE: aclrtMemcpyKind = 3;
+    ACL_RT_BINARY_LOAD_OPT_CPU_KERNEL_MODE: aclrtBinaryLoadOptionType = 3;
     ACL_EVENT_SYNC: u32 = 1;
     ACL_EVENT_TIME_LINE: u32 = 8;
     ACL_MODEL_RI_CAPTURE_MODE_GLOBAL: aclmdlRICaptureMode = 0;

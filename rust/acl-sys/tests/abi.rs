@@ -107,3 +107,21 @@ fn constants_match_the_vendors() {
         assert_eq!(groups.iter().find_map(|group| group[name].as_i64()), Some(value), "{name}");
     }
 }
+
+#[test]
+fn structs_match_the_vendors() {
+    use ar_acl_sys::{aclrtBinaryLoadOption as One, aclrtBinaryLoadOptions as All};
+    let Some(table) = vendor_table() else { return };
+    let theirs = |name: &str| {
+        let layout = &table["structs"][name];
+        [&layout["size"], &layout["fields"][1]["offset"]].map(|n| n.as_u64().unwrap() as usize)
+    };
+    assert_eq!(
+        theirs("aclrtBinaryLoadOption"),
+        [size_of::<One>(), std::mem::offset_of!(One, value)]
+    );
+    assert_eq!(
+        theirs("aclrtBinaryLoadOptions"),
+        [size_of::<All>(), std::mem::offset_of!(All, numOpt)]
+    );
+}

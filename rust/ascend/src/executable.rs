@@ -5,13 +5,15 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ar_acl_sys::ACL_MEMCPY_DEVICE_TO_HOST;
+use ar_acl_sys::{ACL_MEMCPY_DEVICE_TO_HOST, aclrtMemcpyKind};
 use ar_core::device::{Executable, Kernel, Launch, Pace, Run, Shortcuts};
 use ar_core::program::Program;
 use ar_core::sync::lock;
+use ar_core::task::{Body, Convention, CustomTask};
 use ar_core::{Error, Op, Result, TensorDesc};
 
 use crate::allocator::padded;
+use crate::binary::DeviceFunction;
 use crate::call::Call;
 use crate::capture::{CANNOT_BE_CAPTURED, Capture, Segment, is_out_of_resources};
 use crate::context::Current;
@@ -29,6 +31,34 @@ pub(crate) enum NpuKernel {
     Nothing,
     Call(Call),
     Check(Check),
+    /// All of the first slot, to the front of the second.
+    Memcpy(aclrtMemcpyKind),
+    Custom {
+        task: Arc<CustomTask>,
+        functions: Vec<DeviceFunction>,
+    },
+}
+
+impl NpuKernel {
+    /// What runs it, for profiles.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Nothing => "NONE",
+            Self::Call(_) => "ACLNN",
+            Self::Check(_) | Self::Memcpy(_) => "MEMCPY",
+            Self::Custom { task, functions } => match (&task.body, functions.first()) {
+                (_, Some(function)) if function.convention == Convention::AiCore => "AI_CORE",
+                (_, Some(_)) => "AI_CPU",
+                (Body::Nothing, None) => "NONE",
+                (_, None) if task.stops_the_host() => "HOST",
+                (_, None) => "MEMCPY",
+            },
+        }
+    }
+
+    fn is_driven(&self) -> bool {
+        matches!(self, Self::Custom { task, .. } if matches!(task.body, Body::Driven(_)))
+    }
 }
 
 /// Copies the values that an operator has to check to the host, which judges them when the run
@@ -116,6 +146,7 @@ impl NpuExecutable {
                 .map(|_| Reuse::Unasked)
                 .collect(),
             may_capture: shortcuts.capture
+                && !kernels.iter().any(NpuKernel::is_driven)
                 && queue.context.library.functions.aclmdlRICaptureBegin.is_some(),
             recent_bases: VecDeque::new(),
         });

@@ -18,7 +18,7 @@ macro_rules! owned_handle {
         }
 
         impl $name {
-            fn create(cx: &Current, create: impl FnOnce(*mut *mut std::ffi::c_void) -> AclResult) -> AclResult<Self> {
+            pub fn create(cx: &Current, create: impl FnOnce(*mut *mut std::ffi::c_void) -> AclResult) -> AclResult<Self> {
                 let mut raw = ptr::null_mut();
                 create(&mut raw).map(|()| Self { raw: raw as usize, context: cx.context.clone() })
             }
@@ -49,6 +49,7 @@ owned_handle!(
     /// Captured tasks, which can be replayed.
     Model, optional aclmdlRIDestroy
 );
+owned_handle!(Binary, optional aclrtBinaryUnLoad);
 
 impl Stream {
     pub fn new(cx: &Current) -> AclResult<Self> {
@@ -102,6 +103,19 @@ impl Stream {
         // SAFETY: the caller's promise.
         unsafe {
             acl!(cx.functions, aclrtMemcpyAsync(to as _, len, from as _, len, kind, self.raw()))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The range is device memory that stays valid until the stream has cleared it.
+    pub unsafe fn clear(&self, cx: &Current, address: usize, len: usize) -> AclResult {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            acl!(cx.functions, optional aclrtMemsetAsync(address as _, len, 0, len, self.raw()))
         }
     }
 

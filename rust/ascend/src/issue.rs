@@ -6,14 +6,15 @@ use ar_acl_sys::aclrtMemcpyKind;
 use ar_core::Error;
 use ar_core::device::Side;
 use ar_core::program::Role;
+use ar_core::task::{Body, KernelLaunch};
 
 use crate::call::{Call, Prepared};
 use crate::context::Current;
 use crate::executable::{NpuExecutable, NpuKernel};
 use crate::faults::Mark;
 use crate::handles::Stream;
-use crate::queue::Kit;
-use crate::status::{AclResult, Status, acl};
+use crate::queue::{Kit, Lane};
+use crate::status::{AclResult, Status};
 use crate::timer::Tick;
 
 /// The event of a kit that forks and joins streams. The others serve a program's waits.
@@ -52,6 +53,15 @@ pub(crate) trait Watcher {
     fn passing(&mut self, _task: usize, _side: Side, _stream: &Stream) -> Result<(), Stop> {
         Ok(())
     }
+
+    /// Carries out a task that the host drives.
+    ///
+    /// # Safety
+    ///
+    /// As for `Issuer::issue`.
+    unsafe fn drive(&mut self, _task: usize, _lane: &mut Lane) -> Result<(), Stop> {
+        unreachable!("a program with such a task is not captured")
+    }
 }
 
 pub(crate) struct Issuer<'a> {
@@ -65,6 +75,12 @@ pub(crate) struct Issuer<'a> {
 }
 
 impl Issuer<'_> {
+    /// The address and length of one of a task's slots.
+    fn span(&self, task: usize, slot: usize) -> (usize, usize) {
+        let arg = &self.executable.program.args_of(task)[slot];
+        (self.bases[arg.region] + arg.offset, arg.len)
+    }
+
     /// Queues `tasks` after all that is on lane 0, which then waits for them all.
     ///
     /// # Safety
@@ -147,19 +163,38 @@ impl Issuer<'_> {
             NpuKernel::Call(call) => {
                 // SAFETY: the caller's promise.
                 unsafe { self.launch(task, call, &lane.stream, watcher) }.map_err(failed)?;
-                if let Some(stream) = lane.id {
-                    let mut last = 0;
-                    // SAFETY: `last` is writable.
-                    unsafe { acl!(cx.functions, optional aclrtGetThreadLastTaskId(&mut last)) }
-                        .map_err(failed)?;
-                    watcher.marked(Mark {
-                        task,
-                        stream,
-                        after: lane.last_task.replace(last),
-                        last,
-                    });
-                }
+                lane.mark(cx, task)
+                    .map_err(failed)?
+                    .into_iter()
+                    .for_each(|mark| watcher.marked(mark));
             }
+            &NpuKernel::Memcpy(kind) => {
+                let [(from, len), (to, _)] = [0, 1].map(|slot| self.span(task, slot));
+                // SAFETY: the caller's promise. The operator has checked the target's capacity.
+                unsafe { lane.stream.copy(cx, to, from, len, kind) }.map_err(failed)?;
+            }
+            NpuKernel::Custom { task: custom, functions } => match &custom.body {
+                Body::Nothing => {}
+                Body::Launch(KernelLaunch { block_dim, args, cleared }) => {
+                    // SAFETY: the caller's promise, and the run holds the executable.
+                    unsafe {
+                        for (address, len) in cleared.iter().map(|&slot| self.span(task, slot)) {
+                            lane.stream.clear(cx, address, len).map_err(failed)?;
+                        }
+                        let launch = |args: &mut [u8]| {
+                            functions[0].launch(cx, &lane.stream, *block_dim, args)
+                        };
+                        args.with_addresses(|slot| self.span(task, slot).0, launch)
+                            .map_err(failed)?;
+                    }
+                    lane.mark(cx, task)
+                        .map_err(failed)?
+                        .into_iter()
+                        .for_each(|mark| watcher.marked(mark));
+                }
+                // SAFETY: the caller's promise.
+                Body::Driven(_) => unsafe { watcher.drive(task, lane) }?,
+            },
         }
         watcher.tick(task, Tick::Launched, &lane.stream).map_err(failed)?;
         // Before the event, so that no other stream can overwrite what an observer is copying.

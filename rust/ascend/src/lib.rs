@@ -4,9 +4,11 @@
 //! `call` own what the calls return, and the rest uses only those.
 
 mod allocator;
+mod binary;
 mod call;
 mod capture;
 mod context;
+mod driver;
 mod executable;
 mod faults;
 mod handles;
@@ -26,8 +28,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use ar_acl_sys::{ACL_MEMCPY_DEVICE_TO_HOST, ACL_MEMCPY_HOST_TO_DEVICE};
+use ar_acl_sys::*;
 use ar_core::device::{Device, Executable, Kernel, Lowering, Shortcuts};
+use ar_core::op::Direction;
 use ar_core::program::Program;
 use ar_core::sync::lock;
 use ar_core::{Error, Memory, Op, PerProcess, Result, TensorDesc};
@@ -40,6 +43,25 @@ pub struct Npu {
 }
 
 impl Npu {
+    /// # Safety
+    ///
+    /// Each end is an address and whether it is the host's. Both are valid, and no stream uses them.
+    unsafe fn copy_between(
+        &self,
+        to: (usize, bool),
+        from: (usize, bool),
+        len: usize,
+    ) -> Result<()> {
+        let kind = match Direction::between(from.1, to.1) {
+            Direction::HostToHost => ACL_MEMCPY_HOST_TO_HOST,
+            Direction::HostToDevice => ACL_MEMCPY_HOST_TO_DEVICE,
+            Direction::DeviceToHost => ACL_MEMCPY_DEVICE_TO_HOST,
+            Direction::DeviceToDevice => ACL_MEMCPY_DEVICE_TO_DEVICE,
+        };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.queue.context.enter()?.copy(to.0, from.0, len, kind) }?)
+    }
+
     /// The device of that number. Its resources are released when its last user is dropped.
     pub fn open(ordinal: u32) -> Result<Arc<Self>> {
         static OPEN: PerProcess<Mutex<HashMap<u32, Weak<Npu>>>> = PerProcess::new();
@@ -54,6 +76,10 @@ impl Npu {
         open.insert(ordinal, Arc::downgrade(&device));
         Ok(device)
     }
+}
+
+fn end_of(memory: &Memory) -> (usize, bool) {
+    (memory.address(), memory.is_pinned())
 }
 
 impl Device for Npu {
@@ -85,20 +111,27 @@ impl Device for Npu {
         Ok(unsafe { Memory::new(lease.address(), len, true, Box::new(lease)) })
     }
 
+    fn allocate_on_host(&self, len: usize) -> Result<Memory> {
+        self.queue.context.check()?;
+        let lease = self.queue.pinned_memory.lease(len)?;
+        // SAFETY: the lease owns at least `len` bytes of pinned memory at that address.
+        Ok(unsafe { Memory::new(lease.address(), len, true, Box::new(lease)).pinned() })
+    }
+
+    unsafe fn copy(&self, source: &Memory, target: &Memory, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both, and that no stream is using them.
+        unsafe { self.copy_between(end_of(target), end_of(source), len) }
+    }
+
     unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()> {
-        let (from, to) = (source.as_ptr() as usize, target.address());
         // SAFETY: the caller vouches for `target`, and that no stream is using it.
-        Ok(unsafe {
-            self.queue.context.enter()?.copy(to, from, source.len(), ACL_MEMCPY_HOST_TO_DEVICE)
-        }?)
+        unsafe { self.copy_between(end_of(target), (source.as_ptr() as usize, true), source.len()) }
     }
 
     unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()> {
-        let (from, to) = (source.address(), target.as_mut_ptr() as usize);
+        let len = target.len();
         // SAFETY: the caller vouches for `source`, and that no stream is writing it.
-        Ok(unsafe {
-            self.queue.context.enter()?.copy(to, from, target.len(), ACL_MEMCPY_DEVICE_TO_HOST)
-        }?)
+        unsafe { self.copy_between((target.as_mut_ptr() as usize, true), end_of(source), len) }
     }
 
     fn lower(&self, op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {

@@ -14,15 +14,26 @@ use crossbeam_channel::Sender;
 use crate::allocator::Allocator;
 use crate::capture::Captures;
 use crate::context::{Context, Current};
+use crate::faults::Mark;
 use crate::handles::{DeviceBlock, Event, PinnedBlock, Stream};
 use crate::run::NpuRun;
-use crate::status::AclResult;
+use crate::status::{AclResult, acl};
 
 pub(crate) struct Lane {
     pub stream: Arc<Stream>,
     pub id: Option<u32>,
     /// The id of the last kernel that was queued on it.
     pub last_task: Option<u32>,
+}
+
+impl Lane {
+    /// Tells which device tasks the thread's last launch became, if this release can trace faults.
+    pub fn mark(&mut self, cx: &Current, task: usize) -> AclResult<Option<Mark>> {
+        let (Some(stream), mut last) = (self.id, 0) else { return Ok(None) };
+        // SAFETY: `last` is writable.
+        unsafe { acl!(cx.functions, optional aclrtGetThreadLastTaskId(&mut last)) }?;
+        Ok(Some(Mark { task, stream, after: self.last_task.replace(last), last }))
+    }
 }
 
 /// Streams and events that plans take turns to use. They are made on first need.

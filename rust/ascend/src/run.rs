@@ -140,6 +140,22 @@ impl NpuRun {
         self.settle(cx, work.streams.iter().map(|stream| &**stream));
     }
 
+    /// Notes the failure of a task that the host drives, unless it only met an earlier one.
+    pub fn stopped_by(&self, task: usize, error: Error) -> Stop {
+        if let Some(work) = self.work() {
+            self.fail(task, work.launch.bound.blame(task, error.clone()));
+        }
+        Stop::Other(error)
+    }
+
+    /// Waits for all that the run has queued, and fails if any of it, or a run that it needs, did.
+    pub fn catch_up(&self, cx: &Current, tasks: usize) -> Result<()> {
+        let Some(work) = self.work() else { return self.outcome() };
+        self.settle(cx, work.streams.iter().map(|stream| &**stream));
+        work.dependencies(|run| run.wait()).unwrap_or_else(|error| self.fail(0, error));
+        self.judge_checks(cx, tasks).and_then(|()| self.outcome())
+    }
+
     fn failed_task(&self) -> Option<usize> {
         self.state.lock().failure.as_ref().map(|(task, _)| *task)
     }

@@ -3,17 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ar_acl_sys::ACL_MEMCPY_DEVICE_TO_HOST;
+use ar_acl_sys::{ACL_MEMCPY_DEVICE_TO_HOST, ACL_MEMCPY_HOST_TO_DEVICE};
 use ar_core::Result;
 use ar_core::device::{Launch, Pace, Side, Snapshot, Tap};
 
 use crate::allocator::Lease;
 use crate::context::Current;
+use crate::driver;
 use crate::executable::{NpuExecutable, NpuKernel};
 use crate::faults::Mark;
-use crate::handles::{Event, PinnedBlock, Stream};
+use crate::handles::{DeviceBlock, Event, PinnedBlock, Stream};
 use crate::issue::{Stop, Watcher};
-use crate::queue::Queue;
+use crate::queue::{Lane, Queue};
 use crate::run::NpuRun;
 use crate::status::AclResult;
 use crate::timer::Tick;
@@ -35,12 +36,13 @@ impl Watcher for RunWatcher<'_> {
 
     fn tick(&mut self, task: usize, tick: Tick, stream: &Stream) -> AclResult {
         let Some(profiler) = self.launch.profiler.as_deref() else { return Ok(()) };
-        let kind = match self.executable.kernels[task] {
-            NpuKernel::Call(_) => "ACLNN",
-            NpuKernel::Check(_) => "MEMCPY",
-            NpuKernel::Nothing => "NONE",
-        };
+        let kind = self.executable.kernels[task].kind();
         self.run.with_timer(|timer| timer.tick(self.cx, profiler, (task, kind), tick, stream))
+    }
+
+    unsafe fn drive(&mut self, task: usize, lane: &mut Lane) -> Result<(), Stop> {
+        // SAFETY: the caller's promise.
+        unsafe { driver::drive(self, task, lane) }.map_err(|error| self.run.stopped_by(task, error))
     }
 
     fn passing(&mut self, task: usize, side: Side, stream: &Stream) -> Result<(), Stop> {
@@ -85,27 +87,33 @@ impl Tap for StreamTap<'_> {
             executable.program.address_of(self.task, buffer, &bytes, launch.bound.bases())?;
         let queue = &executable.queue;
         let staging = queue.pinned_memory.lease(bytes.len())?;
+        let mut args = executable.program.args_of(self.task).iter();
+        let is_pinned =
+            args.any(|arg| arg.buffer == Some(buffer) && launch.bound.is_pinned(arg.region));
+        let detour = is_pinned.then(|| queue.device_memory.lease(bytes.len())).transpose()?;
         let mut copy = PendingCopy {
             queue: queue.clone(),
             run: run.clone(),
             position: self.task + usize::from(self.side == Side::After),
             staging,
+            detour,
             len: bytes.len(),
             event: Some(take_event(cx, queue)?),
             is_complete: false,
         };
         // SAFETY: the run keeps the source alive. Dropping `copy` waits before it frees the target.
         let queued = unsafe {
-            self.stream.copy(
-                cx,
-                copy.staging.address(),
-                source,
-                copy.len,
-                ACL_MEMCPY_DEVICE_TO_HOST,
-            )
+            let queue_copy =
+                |to, from, kind| self.stream.copy(cx, to, from, copy.len, kind).map(|()| to);
+            let on_device =
+                |detour: &Lease<_>| queue_copy(detour.address(), source, ACL_MEMCPY_HOST_TO_DEVICE);
+            let source = copy.detour.as_ref().map_or(Ok(source), on_device);
+            source.and_then(|source| {
+                queue_copy(copy.staging.address(), source, ACL_MEMCPY_DEVICE_TO_HOST)
+            })
         };
         if let Err(status) = queued
-            .and_then(|()| copy.event.iter().try_for_each(|event| self.stream.record(cx, event)))
+            .and_then(|_| copy.event.iter().try_for_each(|event| self.stream.record(cx, event)))
         {
             // With no event to wait for, only the stream can tell that the target is idle.
             run.settle(cx, [self.stream].into_iter());
@@ -131,6 +139,8 @@ struct PendingCopy {
     /// How many tasks come before the copy.
     position: usize,
     staging: Lease<PinnedBlock>,
+    /// For a source on the host, since a stream cannot copy from host to host.
+    detour: Option<Lease<DeviceBlock>>,
     len: usize,
     /// Recorded after the copy. It is `None` only while being dropped.
     event: Option<Event>,

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::program::Program;
+use crate::task::{CustomTask, Results};
 use crate::{Error, Memory, Op, Result, TensorDesc};
 
 pub trait Device: Send + Sync {
@@ -30,6 +31,18 @@ pub trait Device: Send + Sync {
 
     /// Memory of `len` bytes, aligned to 64 and padded as the device needs.
     fn allocate(&self, len: usize) -> Result<Memory>;
+
+    /// As `allocate`, in host memory that the device's streams can copy to and from.
+    fn allocate_on_host(&self, len: usize) -> Result<Memory> {
+        self.allocate(len)
+    }
+
+    /// Copies `len` bytes of `source` to the start of `target` and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// As for `upload` and `download`. The two do not overlap.
+    unsafe fn copy(&self, source: &Memory, target: &Memory, len: usize) -> Result<()>;
 
     /// Copies `source` to the start of `target` and waits for the copy.
     ///
@@ -96,8 +109,8 @@ pub struct TaskSpec {
     pub outputs: SmallVec<[Operand; 1]>,
     /// Bytes of the stream's scratch memory, whose contents do not outlive the task.
     pub scratch: usize,
-    /// Bytes of launch parameters that the kernel keeps for the device.
-    pub tiling: usize,
+    /// What a user's operator asked for. The plan keeps its tiling bytes.
+    pub custom: Option<Arc<CustomTask>>,
     pub kernel: Kernel,
 }
 
@@ -106,6 +119,26 @@ pub struct Lowering {
     pub tasks: SmallVec<[TaskSpec; 1]>,
     /// Tensors passed between the tasks. The planner places them like any intermediate.
     pub temporaries: Vec<TensorDesc>,
+}
+
+impl Lowering {
+    /// A node that is one custom task, which `kernel` carries out.
+    pub fn of_custom(
+        op: &Op,
+        [inputs, outputs]: [usize; 2],
+        task: Arc<CustomTask>,
+        kernel: Kernel,
+    ) -> Self {
+        let task = TaskSpec {
+            type_name: op.type_name(),
+            inputs: (0..inputs).map(Operand::Input).collect(),
+            outputs: (0..outputs).map(Operand::Output).collect(),
+            scratch: task.scratch,
+            custom: Some(task),
+            kernel,
+        };
+        Self { tasks: [task].into(), temporaries: Vec::new() }
+    }
 }
 
 pub trait Executable: Send + Sync {
@@ -117,6 +150,20 @@ pub trait Executable: Send + Sync {
     /// bytes on this device, aligned for their type. A written region overlaps no other, and
     /// every unfinished run that conflicts with this one is in `launch.after`.
     unsafe fn submit(self: Arc<Self>, launch: Launch) -> Result<Arc<dyn Run>>;
+
+    /// The program as a plain call, if it is short enough that queueing would cost more than it.
+    fn as_call(&self) -> Option<&dyn Call> {
+        None
+    }
+}
+
+pub trait Call {
+    /// Runs the program on this thread. A failure comes with its task.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Executable::submit`], with no conflicting run until this returns.
+    unsafe fn call(&self, bases: &[usize]) -> Result<(), (usize, Error)>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +182,8 @@ pub struct Launch {
     pub observer: Option<Box<dyn Observer>>,
     pub profiler: Option<Box<dyn Profiler>>,
     pub pace: Pace,
+    /// Shared by the segments of one run, if it has several.
+    pub results: Option<Arc<Results>>,
 }
 
 /// How long each phase of one task took.
@@ -165,6 +214,11 @@ pub trait Profiler: Send + Sync {
 pub trait Bound: Send + Sync {
     /// The base address of each of the program's regions.
     fn bases(&self) -> &[usize];
+
+    fn device(&self) -> &dyn Device;
+
+    /// Whether the region, by its index, is a variable in the host's memory.
+    fn is_pinned(&self, region: usize) -> bool;
 
     /// Adds the node, its tensors and its source line to a task's error.
     fn blame(&self, task: usize, error: Error) -> Error;

@@ -1,6 +1,9 @@
+use std::any::Any;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
+
+use crate::{Op, TensorDesc};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -12,23 +15,57 @@ pub enum ErrorKind {
     Unsupported,
 }
 
+/// What the user's own code raised, which only the bindings look inside.
+pub type Cause = Arc<dyn Any + Send + Sync>;
+
+/// An operator that could not be set up, with all that is needed to try it again alone.
+#[derive(Debug)]
+pub struct Subject {
+    pub op: Op,
+    pub inputs: Vec<TensorDesc>,
+    /// The lengths of the named dimensions, which its parameters may mention.
+    pub dims: Vec<(String, usize)>,
+    pub device: String,
+}
+
 /// Cheap to clone, because one failure reaches every waiter.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
     kind: ErrorKind,
-    message: Arc<str>,
+    message: String,
+    cause: Option<Cause>,
+    subject: Option<Arc<Subject>>,
 }
 
 impl Error {
     #[cold]
     pub fn new(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Failed, message: message.to_string().into() }
+        let message = message.to_string();
+        Self(Arc::new(Details { kind: ErrorKind::Failed, message, cause: None, subject: None }))
+    }
+
+    fn changed(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
     }
 
     #[cold]
     pub fn unsupported(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Unsupported, ..Self::new(message) }
+        Self::new(message).changed(|details| details.kind = ErrorKind::Unsupported)
+    }
+
+    #[cold]
+    pub fn caused_by(self, cause: Cause) -> Self {
+        self.changed(|details| details.cause = Some(cause))
+    }
+
+    #[cold]
+    pub fn about(self, subject: Subject) -> Self {
+        self.changed(|details| details.subject = Some(Arc::new(subject)))
     }
 
     #[cold]
@@ -39,18 +76,26 @@ impl Error {
     /// Says where the error happened.
     #[cold]
     pub fn within(self, place: impl Display) -> Self {
-        Self { kind: self.kind, ..Self::new(format_args!("{place}: {self}")) }
+        self.changed(|details| details.message = format!("{place}: {}", details.message))
     }
 
     /// Passes on the failure of a run whose results were needed. Passing it on again adds nothing.
     #[cold]
     pub fn of_earlier_run(self) -> Self {
         const PLACE: &str = "this needs a tensor from an earlier run, which failed";
-        if self.message.starts_with(PLACE) { self } else { self.within(PLACE) }
+        if self.0.message.starts_with(PLACE) { self } else { self.within(PLACE) }
     }
 
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
+    }
+
+    pub fn cause(&self) -> Option<&Cause> {
+        self.0.cause.as_ref()
+    }
+
+    pub fn subject(&self) -> Option<&Subject> {
+        self.0.subject.as_deref()
     }
 }
 

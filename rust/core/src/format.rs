@@ -1,12 +1,15 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 /// A storage format, by the number that AscendCL, ATB and GE share.
 ///
 /// Files may hold numbers that we have no name for, so this is not an enum.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Format(pub i32);
 
 const NAMES: &[(i32, &str)] = &[
@@ -24,6 +27,11 @@ const NAMES: &[(i32, &str)] = &[
     (33, "FRACTAL_Z_3D"),
     (35, "NC"),
     (47, "NCL"),
+    (50, "FRACTAL_NZ_C0_16"),
+    (51, "FRACTAL_NZ_C0_32"),
+    (52, "FRACTAL_NZ_C0_2"),
+    (53, "FRACTAL_NZ_C0_4"),
+    (54, "FRACTAL_NZ_C0_8"),
 ];
 
 impl Format {
@@ -36,6 +44,29 @@ impl Format {
     /// Whether elements are stored row-major over the logical shape, with no blocks or padding.
     pub fn is_plain(self) -> bool {
         matches!(self.0, 0 | 1 | 2 | 16 | 27 | 30 | 35 | 47)
+    }
+
+    pub fn is_fractal_nz(self) -> bool {
+        self == Self::FRACTAL_NZ || self.fixed_block().is_some()
+    }
+
+    /// C0, for the variants of FRACTAL_NZ in which it does not follow from the dtype.
+    pub fn fixed_block(self) -> Option<usize> {
+        [16, 32, 2, 4, 8].get(usize::try_from(self.0).ok()?.checked_sub(50)?).copied()
+    }
+}
+
+impl From<Format> for String {
+    fn from(format: Format) -> Self {
+        format.to_string()
+    }
+}
+
+impl TryFrom<String> for Format {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        name.parse()
     }
 }
 

@@ -5,15 +5,17 @@ mod dtype;
 mod error;
 mod format;
 pub mod graph;
+pub mod layout;
 mod memory;
 pub mod op;
 mod process;
 pub mod program;
 mod shape;
 pub mod sync;
+pub mod task;
 
 pub use dtype::DType;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Cause, Error, ErrorKind, Result, Subject};
 pub use format::Format;
 pub use graph::Graph;
 pub use memory::{HostBuffer, Memory};

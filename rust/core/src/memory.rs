@@ -64,6 +64,8 @@ pub struct Memory {
     address: usize,
     len: usize,
     writable: bool,
+    /// Whether it is host memory of a device that has memory of its own too.
+    pinned: bool,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -78,7 +80,18 @@ impl Memory {
         writable: bool,
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { address, len, writable, _owner: owner }
+        Self { address, len, writable, pinned: false, _owner: owner }
+    }
+
+    /// # Safety
+    ///
+    /// The address is the host's.
+    pub unsafe fn pinned(self) -> Self {
+        Self { pinned: true, ..self }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pinned
     }
 
     pub fn address(&self) -> usize {
@@ -97,13 +110,19 @@ impl Memory {
 impl From<HostBuffer> for Memory {
     fn from(buffer: HostBuffer) -> Self {
         let mut owner = Box::new(buffer);
-        Self { address: owner.as_mut_ptr() as usize, len: owner.len, writable: true, _owner: owner }
+        Self {
+            address: owner.as_mut_ptr() as usize,
+            len: owner.len,
+            writable: true,
+            pinned: false,
+            _owner: owner,
+        }
     }
 }
 
 impl From<Arc<HostBuffer>> for Memory {
     fn from(shared: Arc<HostBuffer>) -> Self {
         let (address, len) = (shared.as_ptr() as usize, shared.len);
-        Self { address, len, writable: false, _owner: Box::new(shared) }
+        Self { address, len, writable: false, pinned: false, _owner: Box::new(shared) }
     }
 }

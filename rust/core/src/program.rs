@@ -17,6 +17,8 @@ pub enum Region {
     Kept(usize),
     /// A value that an earlier segment made.
     Carried(usize),
+    /// One task's part of the plan's tiling bytes, by its offset among them.
+    Tiling(usize),
 }
 
 impl fmt::Display for Region {
@@ -27,6 +29,7 @@ impl fmt::Display for Region {
             Self::Output(index) => write!(f, "output {index}"),
             Self::Weight(index) => write!(f, "weight {index}"),
             Self::Variable(index) => write!(f, "variable {index}"),
+            Self::Tiling(_) => f.write_str("tiling"),
             Self::Kept(value) | Self::Carried(value) => {
                 write!(f, "tensor {value}, which crosses segments")
             }
@@ -39,6 +42,7 @@ pub enum Role {
     Input,
     Output,
     Scratch,
+    Tiling,
     /// Not passed to the kernel, but kept readable so that observers can see the whole node.
     Observed,
 }
@@ -66,7 +70,7 @@ pub struct Task {
     /// The graph node that this task is part of. A node's tasks are consecutive.
     pub node: usize,
     pub stream: usize,
-    /// Slots of [`Program::args`]: inputs, outputs, scratch if any, then observed tensors.
+    /// Slots of [`Program::args`]: inputs, outputs, scratch and tiling if any, then observed tensors.
     pub args: Range<usize>,
     /// Earlier tasks, on other streams, that must finish before this one starts.
     pub waits: Vec<usize>,

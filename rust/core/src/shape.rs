@@ -66,10 +66,17 @@ impl Dim {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
     pub dtype: DType,
+    /// The logical axes, whatever the format.
     pub dims: Dims,
+    pub format: Format,
 }
 
 impl Signature {
+    /// Of a row-major tensor.
+    pub fn new(dtype: DType, dims: Dims) -> Self {
+        Self { dtype, dims, format: Format::ND }
+    }
+
     pub fn rank(&self) -> usize {
         self.dims.len()
     }
@@ -82,6 +89,13 @@ impl Signature {
         Self { dtype, ..*self }
     }
 
+    /// GE's spelling, in which a length that is not known is -1.
+    pub fn ge_info(&self) -> String {
+        let dims: Vec<_> =
+            self.dims.iter().map(|dim| dim.known().map_or(-1, |n| n as i64)).collect();
+        format!("{} {}{dims:?}", self.dtype.ge_name(), self.format)
+    }
+
     /// Formats as `float32[n, 64]`.
     pub fn show(&self, dim_names: &IndexSet<String>) -> String {
         let show_dim = |dim: &Dim| match *dim {
@@ -89,13 +103,18 @@ impl Signature {
             Dim::Named(index) => dim_names[index].clone(),
             Dim::Unknown => "?".to_owned(),
         };
-        format!("{}[{}]", self.dtype, self.dims.iter().map(show_dim).collect::<Vec<_>>().join(", "))
+        let dims = self.dims.iter().map(show_dim).collect::<Vec<_>>().join(", ");
+        match self.format {
+            Format::ND => format!("{}[{dims}]", self.dtype),
+            format => format!("{}[{dims}] in {format}", self.dtype),
+        }
     }
 }
 
 impl From<&TensorDesc> for Signature {
     fn from(desc: &TensorDesc) -> Self {
-        Self { dtype: desc.dtype, dims: desc.shape.iter().copied().map(Dim::Known).collect() }
+        let dims = desc.logical_or_stored_shape().iter().copied().map(Dim::Known).collect();
+        Self { dtype: desc.dtype, dims, format: desc.format }
     }
 }
 
@@ -143,6 +162,10 @@ impl TensorDesc {
     /// The shape before blocking and padding. BinFiles do not record it for blocked formats.
     pub fn logical_shape(&self) -> Option<&[usize]> {
         self.logical_shape.as_deref()
+    }
+
+    pub fn logical_or_stored_shape(&self) -> &[usize] {
+        self.logical_shape.as_ref().unwrap_or(&self.shape)
     }
 
     pub fn elements(&self) -> usize {

@@ -1,11 +1,12 @@
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use ar_core::Result;
-use ar_core::device::{Executable, Kernel, Launch, Pace, Run, own_kernels};
+use ar_core::device::{Call, Executable, Kernel, Launch, Pace, Run, own_kernels};
 use ar_core::program::Program;
+use ar_core::{Error, Result};
 
-use crate::kernel::CpuKernel;
+use crate::kernel::{Args, CpuKernel, panicked};
 use crate::run::CpuRun;
 use crate::threads;
 
@@ -35,6 +36,7 @@ pub(crate) struct CpuExecutable {
     /// Only the streams that have tasks.
     pub lanes: Vec<Lane>,
     cost: usize,
+    is_callable: bool,
 }
 
 impl CpuExecutable {
@@ -60,7 +62,10 @@ impl CpuExecutable {
         }
         lanes.retain(|lane| !lane.tasks.is_empty());
         let cost = kernels.iter().fold(0, |total: usize, kernel| total.saturating_add(kernel.cost));
-        Ok(Self { program, kernels, lanes, cost })
+        let is_callable = lanes.len() == 1
+            && cost < LONG_RUN
+            && kernels.iter().all(|kernel| !kernel.is_heavy() && !kernel.needs_run);
+        Ok(Self { program, kernels, lanes, cost, is_callable })
     }
 }
 
@@ -82,5 +87,23 @@ impl Executable for CpuExecutable {
             queue.send(Box::new(move || run.run_lane(lane))).expect("stream threads never end");
         }
         Ok(run)
+    }
+
+    fn as_call(&self) -> Option<&dyn Call> {
+        self.is_callable.then_some(self)
+    }
+}
+
+impl Call for CpuExecutable {
+    unsafe fn call(&self, bases: &[usize]) -> Result<(), (usize, Error)> {
+        let mut current = 0;
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            self.kernels.iter().enumerate().try_for_each(|(task, kernel)| {
+                current = task;
+                // SAFETY: the caller keeps the regions valid and apart, and there is one stream.
+                (kernel.body)(&mut unsafe { Args::new(self.program.args_of(task), bases) })
+            })
+        }));
+        outcome.unwrap_or_else(|_| Err(panicked())).map_err(|error| (current, error))
     }
 }

@@ -1,17 +1,24 @@
 use std::slice;
 
+use ar_core::device::Launch;
 use ar_core::program::Arg;
-use ar_core::{Op, Result, TensorDesc};
+use ar_core::{Error, Op, Result, TensorDesc};
 use ar_kernels::parallel::GRAIN;
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
 type Body = dyn Fn(&mut Args) -> Result<()> + Send + Sync;
 
+pub(crate) fn panicked() -> Error {
+    Error::new("the kernel panicked, which is a bug of ours")
+}
+
 pub(crate) struct CpuKernel {
     pub body: Box<Body>,
     /// About how many element operations it takes.
     pub cost: usize,
+    /// Whether it uses [`Args::run`].
+    pub needs_run: bool,
 }
 
 impl CpuKernel {
@@ -20,7 +27,7 @@ impl CpuKernel {
             body(args);
             Ok(())
         };
-        Self { body: Box::new(body), cost }
+        Self { body: Box::new(body), cost, needs_run: false }
     }
 
     /// Whether it has work for several cores, and so has to run in the pool.
@@ -43,7 +50,7 @@ impl CpuKernel {
             op.check_values(&inputs, &contents)?;
             (self.body)(args)
         };
-        Self { body: Box::new(body), cost: self.cost }
+        Self { body: Box::new(body), cost: self.cost, needs_run: self.needs_run }
     }
 }
 
@@ -51,6 +58,8 @@ impl CpuKernel {
 pub(crate) struct Args<'a> {
     slots: slice::Iter<'a, Arg>,
     bases: &'a [usize],
+    /// The run and the node, unless the program is a plain call.
+    pub run: Option<(&'a Launch, usize)>,
 }
 
 impl<'a> Args<'a> {
@@ -59,7 +68,19 @@ impl<'a> Args<'a> {
     /// For `'a`, every slot is valid memory under `bases`. Nothing writes to the slots that the
     /// task reads, and nothing else, no other slot either, touches those that it writes.
     pub unsafe fn new(slots: &'a [Arg], bases: &'a [usize]) -> Self {
-        Self { slots: slots.iter(), bases }
+        Self { slots: slots.iter(), bases, run: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The address and length of the slot that is `ahead` slots on, which is not used up.
+    #[inline]
+    pub fn span(&self, ahead: usize) -> (usize, usize) {
+        let arg = &self.slots.as_slice()[ahead];
+        // Even an empty slot is never null, so that it can be a slice.
+        ((self.bases[arg.region] + arg.offset).max(1), arg.len)
     }
 
     #[inline]
@@ -90,7 +111,7 @@ impl<'a> Args<'a> {
 
     /// The bytes of the input that is `ahead` slots on, which is not used up.
     pub fn peek(&self, ahead: usize) -> &'a [u8] {
-        Self { slots: self.slots.as_slice()[ahead..].iter(), bases: self.bases }.input()
+        Self { slots: self.slots.as_slice()[ahead..].iter(), ..*self }.input()
     }
 
     /// The next `count` inputs as bytes, and the output that follows them.
@@ -99,7 +120,7 @@ impl<'a> Args<'a> {
         count: usize,
     ) -> (impl Iterator<Item = &'a [u8]> + use<'a>, &'a mut [u8]) {
         let (inputs, rest) = self.slots.as_slice().split_at(count);
-        let mut inputs = Self { slots: inputs.iter(), bases: self.bases };
+        let mut inputs = Self { slots: inputs.iter(), ..*self };
         self.slots = rest.iter();
         ((0..count).map(move |_| inputs.input()), self.output())
     }

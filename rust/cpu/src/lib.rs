@@ -3,6 +3,7 @@
 mod evaluate;
 mod executable;
 mod kernel;
+mod library;
 mod lower;
 mod run;
 mod threads;
@@ -32,6 +33,12 @@ impl Device for Cpu {
 
     fn allocate(&self, len: usize) -> Result<Memory> {
         HostBuffer::zeroed(len).map(Memory::from)
+    }
+
+    unsafe fn copy(&self, source: &Memory, target: &Memory, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both.
+        unsafe { (target.address() as *mut u8).copy_from(source.address() as *const u8, len) };
+        Ok(())
     }
 
     unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()> {

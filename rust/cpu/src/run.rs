@@ -12,7 +12,7 @@ use ar_core::sync::Monitor;
 use ar_core::{Error, HostBuffer, Result};
 
 use crate::executable::CpuExecutable;
-use crate::kernel::Args;
+use crate::kernel::{Args, panicked};
 use crate::threads;
 
 /// What a run holds only until it ends.
@@ -142,7 +142,7 @@ impl Work {
                 })
             }));
             outcome
-                .unwrap_or_else(|_| Err(Error::new("the kernel panicked, which is a bug of ours")))
+                .unwrap_or_else(|_| Err(panicked()))
                 .map_err(|error| self.launch.bound.blame(current, error))
         };
         if heavy { threads::pool()?.install(run_all) } else { run_all() }
@@ -167,7 +167,9 @@ impl Work {
         let start = now();
         // SAFETY: `submit`'s caller keeps the regions valid and apart. Earlier runs and this task's
         // waits have been awaited, and the verifier has shown that this orders every overlap.
-        (kernels[task].body)(&mut unsafe { Args::new(slots, bases) })?;
+        let mut args = unsafe { Args::new(slots, bases) };
+        args.run = Some((&self.launch, program.tasks[task].node));
+        (kernels[task].body)(&mut args)?;
         let computed = now();
         if observer.is_some() && program.ends_node(task) {
             observe(Side::After);

@@ -6,21 +6,27 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use ar_core::{DType, Error, Format, HostBuffer, Result, TensorDesc, bail, ensure};
+use ar_core::{DType, Error, Format, HostBuffer, Result, TensorDesc, bail, ensure, shape_from};
 
 use crate::files::PendingFile;
 
 /// Real headers have about 120 bytes.
 const MAX_HEADER_BYTES: usize = 16 << 10;
+const LOGICAL_DIMS: &str = "logical_dims";
 const LAST_LINE: &[u8] = b"$End=1\n";
 
 /// The lines that come before the payload.
 pub fn header(desc: &TensorDesc) -> String {
     let (bytes, format, dtype) = (desc.bytes(), desc.format().0, desc.dtype().code());
-    let dims = desc.shape().iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    let list = |dims: &[usize]| dims.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    // The vendor's writers lose this, and their readers pass over keys that they do not know.
+    let logical = desc.logical_shape().filter(|_| !desc.format().is_plain());
+    let logical =
+        logical.map_or_else(String::new, |dims| format!("{LOGICAL_DIMS}={}\n", list(dims)));
+    let dims = list(desc.shape());
     format!(
         "$Version=1.0\n$Object.Count=1\n$Object.Length={bytes}\nformat={format}\ndtype={dtype}\n\
-         dims={dims}\n$Object.data=0,{bytes}\n$End=1\n"
+         dims={dims}\n{logical}$Object.data=0,{bytes}\n$End=1\n"
     )
 }
 
@@ -73,10 +79,14 @@ pub fn parse_header(start: &[u8], file_len: usize) -> Result<(TensorDesc, usize)
     let dtype = DType::from_code(code).ok_or_else(|| {
         Error::unsupported(format_args!("its dtype, number {code}, has no NumPy counterpart"))
     })?;
-    let dims = required("dims")?.split_terminator(',').map(|dim| number("dims", dim));
+    let list = |key: &str, text: &str| -> Result<Vec<usize>> {
+        text.split_terminator(',').map(|dim| number(key, dim)).collect()
+    };
+    let logical = field(LOGICAL_DIMS).map(|text| shape_from(list(LOGICAL_DIMS, text)?));
     let format =
         field("format").map_or(Ok(Format::ND), |code| number("format", code).map(Format))?;
-    let desc = TensorDesc::new(dtype, &dims.collect::<Result<Vec<_>>>()?)?.in_format(format, None);
+    let desc = TensorDesc::new(dtype, &list("dims", required("dims")?)?)?
+        .in_format(format, logical.transpose()?);
 
     let payload_start = end + LAST_LINE.len();
     let present = file_len.saturating_sub(payload_start);

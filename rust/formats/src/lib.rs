@@ -2,6 +2,5 @@
 
 pub mod binfile;
 pub mod files;
-pub mod layout;
 pub mod statistics;
 pub mod tree;

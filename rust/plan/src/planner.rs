@@ -58,13 +58,14 @@ pub fn plan(workload: &Workload, reuse: Reuse) -> Result<(Program, Layout)> {
     let mut tasks = Vec::with_capacity(workload.steps.len());
     for (step, waits) in workload.steps.iter().zip(order.waits) {
         let (uses, start) = (workload.uses_of(step), args.len());
-        let (operands, observed) = uses.split_at(uses.partition_point(|u| u.0 != Role::Observed));
+        let is_operand = |&(role, _): &(Role, usize)| matches!(role, Role::Input | Role::Output);
+        let (operands, rest) = uses.split_at(uses.partition_point(is_operand));
         args.extend(operands.iter().map(locate));
         if step.scratch > 0 {
             let (offset, len) = (stream_offsets[step.stream], step.scratch);
             args.push(Arg { role: Role::Scratch, region: 0, offset, len, buffer: None });
         }
-        args.extend(observed.iter().map(locate));
+        args.extend(rest.iter().map(locate));
         tasks.push(Task { node: step.node, stream: step.stream, args: start..args.len(), waits });
     }
 

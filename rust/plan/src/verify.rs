@@ -192,8 +192,10 @@ pub fn verify(program: &Program) -> Result<(), Violation> {
             let (region, size) = program.regions[arg.region];
             let violation = |(fault, bytes)| Violation { task, fault, region, bytes };
             let whole = |fault| violation((fault, arg.offset..arg.offset.saturating_add(arg.len)));
-            let read_only =
-                matches!(region, Region::Input(_) | Region::Weight(_) | Region::Carried(_));
+            let read_only = matches!(
+                region,
+                Region::Input(_) | Region::Weight(_) | Region::Carried(_) | Region::Tiling(_)
+            );
             if arg.offset.checked_add(arg.len).is_none_or(|end| end > size) {
                 return Err(whole(Fault::OutOfRange));
             } else if region == Region::Workspace && arg.offset % 512 != 0 {

@@ -49,7 +49,7 @@ impl Workload {
         self.buffers.len() - 1
     }
 
-    /// `uses` are in the order of the argument table: inputs, outputs, then observed buffers.
+    /// `uses` are in the order of the argument table: inputs, outputs, tiling, then observed buffers.
     pub fn add_task(
         &mut self,
         node: usize,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use ar_core::device::Device;
-use ar_core::{DType, Error, HostBuffer, Memory, TensorDesc, ensure};
+use ar_core::{DType, Error, Format, HostBuffer, Memory, TensorDesc, ensure};
 use ar_runtime::Tensor;
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
@@ -116,6 +116,13 @@ impl HostArray {
         Self::shared(&convert.call1((given, expected))?)
     }
 
+    /// Lets `fill` write the array's bytes, once no run is using them.
+    pub fn fill(self, fill: impl FnOnce(&mut [u8]) -> ar_core::Result<()>) -> ar_core::Result<()> {
+        let mut bytes = HostBuffer::copy_of(self.bytes())?;
+        fill(&mut bytes)?;
+        self.share_with(crate::device::cpu())?.write(&bytes)
+    }
+
     /// Waits for any run that writes the array, so call it without the GIL.
     pub fn bytes(&self) -> &[u8] {
         ar_runtime::await_writes(self.memory.address()..self.memory.address() + self.desc.bytes());
@@ -142,11 +149,12 @@ struct Owner(#[expect(dead_code, reason = "held for its drop")] Box<dyn Send + S
 
 /// # Safety
 ///
-/// `desc.bytes()` writable host bytes at `address` stay valid while `owner` lives.
+/// `desc.bytes()` host bytes at `address` stay valid, and writable if so marked, while `owner` lives.
 unsafe fn array_over<'py>(
     py: Python<'py>,
     desc: &TensorDesc,
     address: usize,
+    writable: bool,
     owner: Box<dyn Send + Sync>,
 ) -> Result<Object<'py>> {
     let (dtype, owner) = (to_numpy_dtype(py, desc.dtype())?, Bound::new(py, Owner(owner))?);
@@ -161,7 +169,7 @@ unsafe fn array_over<'py>(
             desc.shape().as_ptr() as *mut npy_intp,
             ptr::null_mut(),
             address as _,
-            NPY_ARRAY_WRITEABLE,
+            if writable { NPY_ARRAY_WRITEABLE } else { 0 },
             ptr::null_mut(),
         );
         let array = Bound::from_owned_ptr_or_err(py, array)?;
@@ -170,11 +178,50 @@ unsafe fn array_over<'py>(
     }
 }
 
+/// # Safety
+///
+/// `memory` is the host's, and if `writable` it may be written.
+pub unsafe fn view_of_memory<'py>(
+    py: Python<'py>,
+    desc: &TensorDesc,
+    memory: Arc<Memory>,
+    writable: bool,
+) -> Result<Object<'py>> {
+    ensure!(memory.size() >= desc.bytes(), "{} bytes are not a {desc}", memory.size());
+    // SAFETY: the caller's promise, and the size was just checked.
+    unsafe { array_over(py, desc, memory.address(), writable, Box::new(memory)) }
+}
+
+/// An array with unspecified contents, as `numpy.empty` makes.
+pub fn new_array<'py>(py: Python<'py>, desc: &TensorDesc) -> Result<Object<'py>> {
+    let (rank, lengths) = (desc.shape().len() as _, desc.shape().as_ptr() as *mut npy_intp);
+    let dtype = to_numpy_dtype(py, desc.dtype())?.into_dtype_ptr();
+    // SAFETY: NumPy only reads the lengths, which fit in `npy_intp`, and takes over the dtype.
+    Ok(unsafe {
+        Bound::from_owned_ptr_or_err(py, PY_ARRAY_API.PyArray_Empty(py, rank, lengths, dtype, 0))
+    }?)
+}
+
+/// Where an array's elements are, if it is a plain one that is laid out exactly as `desc`.
+pub fn address_if_matching(given: &Object, desc: &TensorDesc, writable: bool) -> Option<usize> {
+    let array = given.cast_exact::<PyUntypedArray>().ok()?;
+    let dtype = DESCRIPTORS[desc.dtype() as usize].get(given.py())?.bind(given.py());
+    // SAFETY: these are the fields of a live array.
+    let fields = unsafe { &(*array.as_array_ptr()).fields };
+    let matches = (fields.descr == dtype.as_dtype_ptr() || array.dtype().is_equiv_to(dtype))
+        && array.shape() == desc.shape()
+        && desc.format() == Format::ND
+        && array.is_c_contiguous()
+        && array.is_aligned()
+        && (!writable || fields.flags & NPY_ARRAY_WRITEABLE != 0);
+    matches.then_some(fields.data as usize)
+}
+
 pub fn array_of<'py>(py: Python<'py>, desc: &TensorDesc, bytes: HostBuffer) -> Result<Object<'py>> {
     ensure!(bytes.len() == desc.bytes(), "{} bytes are not a {desc}", bytes.len());
     let memory = Memory::from(bytes);
     // SAFETY: `memory` owns that many bytes of the host's.
-    unsafe { array_over(py, desc, memory.address(), Box::new(memory)) }
+    unsafe { array_over(py, desc, memory.address(), true, Box::new(memory)) }
 }
 
 /// Waits for the tensor's contents, and copies them.
@@ -188,5 +235,5 @@ pub fn into_numpy<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Object<'py>> 
         return copy_to_numpy(py, tensor);
     }
     // SAFETY: the clone keeps the tensor's memory alive, and it is writable and the host's.
-    unsafe { array_over(py, tensor.desc(), tensor.address(), Box::new(tensor.clone())) }
+    unsafe { array_over(py, tensor.desc(), tensor.address(), true, Box::new(tensor.clone())) }
 }

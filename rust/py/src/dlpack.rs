@@ -170,11 +170,10 @@ fn export_as<M: Managed>(py: Python<'_>, tensor: Tensor) -> Result<Bound<'_, PyC
 }
 
 pub fn device_of(tensor: &Tensor) -> (i32, i32) {
-    let device = tensor.device();
-    if device.shares_host_memory() {
+    if tensor.is_on_host() {
         (DEVICE_CPU, 0)
     } else {
-        (DEVICE_NPU, device.ordinal() as i32)
+        (DEVICE_NPU, tensor.device().ordinal() as i32)
     }
 }
 

@@ -1,8 +1,10 @@
 use std::fmt::Display;
+use std::sync::Arc;
 
-use ar_core::ErrorKind;
-use pyo3::exceptions::PyException;
+use ar_core::{ErrorKind, Subject, TensorDesc};
+use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
 use pyo3::prelude::*;
+use serde_json::json;
 
 pyo3::create_exception!(ascend_runner, Error, PyException, "Every error that this package raises.");
 pyo3::create_exception!(
@@ -45,14 +47,68 @@ impl From<PyErr> for Failure {
     }
 }
 
+/// Runs a user's hook for the engine. What it raises travels on as the cause of an engine error.
+pub fn in_python<T>(hook: impl FnOnce(Python) -> Result<T>) -> ar_core::Result<T> {
+    let attached = Python::try_attach(|py| {
+        hook(py).map_err(|failure| match failure {
+            Failure::Engine(error) => error,
+            Failure::Python(raised) => {
+                let describe = py.import("ascend_runner.custom._hooks").and_then(|hooks| {
+                    hooks
+                        .call_method1("describe", (raised.clone_ref(py).into_value(py),))?
+                        .extract()
+                });
+                let (message, is_users): (String, _) =
+                    describe.unwrap_or((raised.to_string(), true));
+                let error = match raised.is_instance_of::<UnsupportedError>(py) {
+                    true => ar_core::Error::unsupported(message),
+                    false => ar_core::Error::new(message),
+                };
+                if is_users { error.caused_by(Arc::new(raised)) } else { error }
+            }
+        })
+    });
+    attached.unwrap_or_else(|| Err(ar_core::Error::new("the interpreter is shutting down")))
+}
+
+fn offer_reproducer(py: Python, error: &PyErr, subject: &Subject) -> PyResult<()> {
+    let Subject { op, inputs, dims, device } = subject;
+    let input = |(port, desc): (usize, &TensorDesc)| {
+        let (shape, is_variable) = (desc.logical_or_stored_shape(), op.in_place().contains(&port));
+        json!({"dtype": desc.dtype(), "shape": shape, "format": desc.format(), "variable": is_variable})
+    };
+    let inputs: Vec<_> = inputs.iter().enumerate().map(input).collect();
+    let fields = json!({"device": device, "operator": op, "inputs": inputs, "dims": dims});
+    let offer = py.import("ascend_runner.reproducer")?.getattr("offer")?;
+    offer.call1((error.value(py), fields.to_string())).map(drop)
+}
+
+fn to_python(py: Python, error: &ar_core::Error) -> PyErr {
+    let cause = error
+        .cause()
+        .and_then(|cause| cause.downcast_ref::<PyErr>())
+        .map(|cause| cause.clone_ref(py));
+    let raised = match (error.kind(), &cause) {
+        (_, Some(cause)) if cause.is_instance_of::<PyKeyboardInterrupt>(py) => {
+            return cause.clone_ref(py);
+        }
+        (ErrorKind::Failed, _) => Error::new_err(error.to_string()),
+        (ErrorKind::Unsupported, _) => UnsupportedError::new_err(error.to_string()),
+    };
+    if cause.is_some() {
+        raised.set_cause(py, cause);
+    }
+    let subject = error.subject().filter(|_| error.kind() == ErrorKind::Failed);
+    // The error matters more than the offer.
+    subject.inspect(|subject| drop(offer_reproducer(py, &raised, subject)));
+    raised
+}
+
 impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Python(error) => error,
-            Failure::Engine(error) => match error.kind() {
-                ErrorKind::Failed => Error::new_err(error.to_string()),
-                ErrorKind::Unsupported => UnsupportedError::new_err(error.to_string()),
-            },
+            Failure::Engine(error) => Python::attach(|py| to_python(py, &error)),
         }
     }
 }

@@ -242,6 +242,18 @@ impl Binding {
         device_outputs(py, &self.binding)
     }
 
+    /// Write the argument tables, with this binding's addresses, to the front of an array.
+    fn write_args(&self, buffer: &Object) -> Result<()> {
+        crate::plan::fill(buffer, |bytes| self.binding.write_args(bytes))
+    }
+
+    /// The real address of `size` bytes at a logical address, all of which one region must hold.
+    fn resolve(&self, address: &Object, size: &Object) -> Result<usize> {
+        let (address, size) =
+            (arguments::size(address, "address")?, arguments::size(size, "size")?);
+        Ok(self.binding.real_address(address, size)?)
+    }
+
     /// Run, wait, and return the outputs by name.
     fn execute<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
         self.run(py, copy_to_numpy)

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use ar_core::sync::lock;
-use ar_core::{Error, TensorDesc};
-use ar_formats::{binfile, layout};
+use ar_core::{Error, TensorDesc, layout};
+use ar_formats::binfile;
 use pyo3::prelude::*;
 
 use crate::arguments::{self, Object, extract};
@@ -28,12 +28,16 @@ pub fn save(path: &Object, value: &Object, format: &Object) -> Result<()> {
     Ok(py.detach(|| binfile::save(&path, &desc, array.bytes()))?)
 }
 
-/// The array in its stored shape, and the name of its format.
+/// The array in its stored shape, the name of its format, and its logical shape if the file has it.
 #[pyfunction]
-pub fn load<'py>(path: &Object<'py>) -> Result<(Object<'py>, String)> {
+pub fn load<'py>(path: &Object<'py>) -> Result<(Object<'py>, String, Option<Vec<usize>>)> {
     let (py, path) = (path.py(), path_of(path)?);
     let (desc, bytes) = py.detach(|| binfile::load(&path))?;
-    Ok((array_of(py, &desc, bytes)?, desc.format().to_string()))
+    Ok((
+        array_of(py, &desc, bytes)?,
+        desc.format().to_string(),
+        desc.logical_shape().map(<[_]>::to_vec),
+    ))
 }
 
 #[pyfunction]

@@ -4,9 +4,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ar_core::graph::{Late, Source, ValueId};
-use ar_core::op::DimSpec;
+use ar_core::op::{Custom, DimSpec, intern};
 use ar_core::program::Region;
-use ar_core::{Dim, Error, Format, HostBuffer, Op, Signature, TensorDesc, ensure, shape_from};
+use ar_core::{
+    Dim, Error, Format, HostBuffer, Op, Signature, TensorDesc, ensure, layout, shape_from,
+};
+use indexmap::IndexSet;
 use numpy::PyArrayDescr;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -14,8 +17,9 @@ use pyo3::types::PyTuple;
 
 use crate::arguments::Object;
 use crate::array::{HostArray, from_numpy_dtype, to_numpy_dtype};
+use crate::custom::Hooks;
 use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, format_named};
 
 #[pyclass(module = "ascend_runner._native")]
 pub struct Graph {
@@ -38,6 +42,19 @@ fn own_copy(value: &Object) -> Result<(TensorDesc, Arc<HostBuffer>)> {
     Ok((array.desc, Arc::new(value.py().detach(|| HostBuffer::copy_of(array.bytes()))?)))
 }
 
+/// Each axis as a length, a dimension's name or `None`.
+pub fn show_dims<'py>(
+    py: Python<'py>,
+    dims: &[Dim],
+    names: &IndexSet<String>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let convert = |dim: &Dim| match *dim {
+        Dim::Named(index) => (&names[index]).into_py_any(py),
+        other => other.known().into_py_any(py),
+    };
+    PyTuple::new(py, dims.iter().map(convert).collect::<PyResult<Vec<_>>>()?)
+}
+
 impl Graph {
     fn source(&mut self, (file, line): (String, u32)) -> Source {
         let file = self.files.get(file.as_str()).cloned().unwrap_or_else(|| file.into());
@@ -58,8 +75,14 @@ impl Graph {
         name: &str,
         dtype: &Bound<PyArrayDescr>,
         shape: &str,
+        format: &Object,
     ) -> Result<ValueId> {
-        Ok(self.graph.add_input(name, from_numpy_dtype(dtype)?, &dim_specs(shape)?)?)
+        Ok(self.graph.add_input(
+            name,
+            from_numpy_dtype(dtype)?,
+            &dim_specs(shape)?,
+            format_named(format)?,
+        )?)
     }
 
     fn add_constant(&mut self, name: Option<&str>, value: &Object) -> Result<ValueId> {
@@ -67,11 +90,36 @@ impl Graph {
         Ok(self.graph.add_constant(name, desc, data)?)
     }
 
-    fn add_variable(&mut self, name: &str, value: &Object, shape: Option<&str>) -> Result<ValueId> {
+    /// If the value is a constant, a new one that has its contents in `format`.
+    fn convert_constant(&mut self, value: ValueId, format: &Object) -> Result<Option<ValueId>> {
+        let Some(Region::Weight(index)) = self.graph.home(value) else { return Ok(None) };
+        // It may be a view, whose shape is its own.
+        let Signature { dtype, dims, .. } = self.graph.values()[value].signature;
+        let Some(shape) = dims.iter().map(|dim| dim.known()).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let (data, desc) = (&self.graph.constants()[index].data, TensorDesc::new(dtype, &shape)?);
+        let (desc, data) = layout::to_stored(&desc, data, format_named(format)?)?;
+        Ok(Some(self.graph.add_constant(None, desc, Arc::new(data))?))
+    }
+
+    fn add_variable(
+        &mut self,
+        name: &str,
+        value: &Object,
+        shape: Option<&str>,
+        on_host: bool,
+    ) -> Result<ValueId> {
         let (desc, data) = own_copy(value)?;
         let fixed =
             || Ok(desc.shape().iter().map(|&length| DimSpec::Length(length as i64)).collect());
-        Ok(self.graph.add_variable(name, &shape.map_or_else(fixed, dim_specs)?, desc, data)?)
+        Ok(self.graph.add_variable(
+            name,
+            &shape.map_or_else(fixed, dim_specs)?,
+            desc,
+            data,
+            on_host,
+        )?)
     }
 
     /// Returns the node's index and its outputs.
@@ -90,11 +138,36 @@ impl Graph {
         let signature = |(dtype, dims): (Bound<PyArrayDescr>, Vec<Option<usize>>)| {
             let dims =
                 shape_from(dims.into_iter().map(|dim| dim.map_or(Dim::Unknown, Dim::Known)))?;
-            Ok(Signature { dtype: from_numpy_dtype(&dtype)?, dims })
+            Ok(Signature::new(from_numpy_dtype(&dtype)?, dims))
         };
         let declared = declared.into_iter().map(signature).collect::<Result<_>>()?;
         let late = late.into_iter().map(|(place, value)| Late { place, value }).collect();
         let node = self.graph.add_late_node(op, &inputs, late, declared, stream, source)?;
+        Ok((node, self.graph.nodes()[node].outputs.to_vec()))
+    }
+
+    /// `inputs` are those that are present, each with its place among all that are declared.
+    #[expect(clippy::too_many_arguments)]
+    fn add_custom(
+        &mut self,
+        name: &str,
+        ports: [Vec<String>; 2],
+        inputs: Vec<(usize, ValueId)>,
+        attributes: &str,
+        hooks: Py<PyAny>,
+        stream: usize,
+        source: (String, u32),
+    ) -> Result<(usize, Vec<ValueId>)> {
+        let ((positions, inputs), source): ((_, Vec<_>), _) =
+            (inputs.into_iter().unzip(), self.source(source));
+        let custom = Custom {
+            name: intern(name),
+            ports: ports.map(|names| names.iter().map(|name| intern(name)).collect()),
+            positions,
+            attributes: serde_json::from_str(attributes).map_err(Error::new)?,
+            definition: Arc::new(Hooks(hooks)),
+        };
+        let node = self.graph.add_node(Op::Custom(Box::new(custom)), &inputs, stream, source)?;
         Ok((node, self.graph.nodes()[node].outputs.to_vec()))
     }
 
@@ -121,16 +194,19 @@ impl Graph {
         matches!(self.graph.home(value), Some(Region::Variable(_)))
     }
 
+    fn is_on_host(&self, value: ValueId) -> bool {
+        self.graph.is_on_host(value)
+    }
+
+    fn format(&self, value: ValueId) -> String {
+        self.graph.values()[value].signature.format.to_string()
+    }
+
     fn dtype<'py>(&self, py: Python<'py>, value: ValueId) -> PyResult<Bound<'py, PyArrayDescr>> {
         to_numpy_dtype(py, self.graph.values()[value].signature.dtype)
     }
 
     fn shape<'py>(&self, py: Python<'py>, value: ValueId) -> PyResult<Bound<'py, PyTuple>> {
-        let convert = |dim: &Dim| match *dim {
-            Dim::Named(index) => (&self.graph.dim_names()[index]).into_py_any(py),
-            other => other.known().into_py_any(py),
-        };
-        let dims = self.graph.values()[value].signature.dims.iter().map(convert);
-        PyTuple::new(py, dims.collect::<PyResult<Vec<_>>>()?)
+        show_dims(py, &self.graph.values()[value].signature.dims, self.graph.dim_names())
     }
 }

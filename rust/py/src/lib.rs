@@ -1,9 +1,11 @@
-//! `ascend_runner._native`. The GIL is released for all work and waiting, and no other crate, and
-//! so no stream thread, ever needs it.
+//! `ascend_runner._native`. The GIL is released for all work and waiting. A stream thread takes it
+//! only to run an operator that is written in Python.
 
 mod arguments;
 mod array;
+mod custom;
 mod device;
+mod direct;
 mod dlpack;
 mod error;
 mod execution;
@@ -22,7 +24,9 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        custom::{Binary, stored_shape},
         device::{drain, inspect_npu},
+        direct::Callable,
         error::{Error, UnsupportedError},
         execution::{Binding, Run},
         files::{Dump, load, save, to_logical},
@@ -31,7 +35,7 @@ mod _native {
         plan::{Plan, Task},
         profile::Profile,
         runner::Runner,
-        tensor::{Tensor, empty, from_dlpack, tensor},
+        tensor::{Tensor, copy, empty, from_dlpack, tensor},
     };
 
     #[pymodule_export]

@@ -1,22 +1,36 @@
+use std::ops::Range;
 use std::sync::Arc;
 
 use ar_core::graph::Port;
 use ar_core::program;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PySlice, PyTuple};
 
-use crate::arguments::{Object, extract};
-use crate::array::to_numpy_dtype;
+use crate::arguments::{Object, extract, unexpected};
+use crate::array::{HostArray, to_numpy_dtype};
 use crate::error::Result;
 use crate::execution::{Arrays, Binding, Request, Run};
 
 /// Tasks on streams, their waits and their memory, for one set of shapes. It never changes.
 #[pyclass(frozen, module = "ascend_runner")]
 pub struct Plan {
-    runner: Arc<ar_runtime::Runner>,
-    plan: Arc<ar_runtime::Plan>,
+    pub runner: Arc<ar_runtime::Runner>,
+    pub plan: Arc<ar_runtime::Plan>,
     tasks: PyOnceLock<Py<PyTuple>>,
+}
+
+/// Lets `write` change the bytes of a caller's array or other buffer, such as a `bytearray`.
+pub fn fill(
+    buffer: &Object,
+    write: impl FnOnce(&mut [u8]) -> ar_core::Result<()> + Send,
+) -> Result<()> {
+    let py = buffer.py();
+    let as_array = || py.import("numpy")?.call_method1("frombuffer", (buffer, "uint8"));
+    let array = as_array()
+        .map_err(|_| unexpected(buffer, "buffer", "a bytearray or a contiguous array"))?;
+    let array = HostArray::shared(&array)?;
+    Ok(py.detach(|| array.fill(write))?)
 }
 
 impl Plan {
@@ -83,6 +97,32 @@ impl Plan {
         self.plan.tiling_size()
     }
 
+    /// Bytes of all the tasks' argument tables.
+    #[getter]
+    fn args_size(&self) -> usize {
+        self.plan.args_size()
+    }
+
+    /// The name, logical address and size of each region that the arguments point into.
+    #[getter]
+    fn regions(&self) -> Result<Vec<(String, usize, usize)>> {
+        let (space, regions) = (self.plan.address_space()?, &self.plan.program().regions);
+        let row = |(&(region, size), range): (&_, &Range<usize>)| {
+            (self.plan.region_name(region), range.start, size)
+        };
+        Ok(regions.iter().zip(space.regions()).map(row).collect())
+    }
+
+    /// Write the argument tables, with logical addresses, to the front of an array.
+    fn write_args(&self, buffer: &Object) -> Result<()> {
+        fill(buffer, |bytes| self.plan.write_args(bytes, None))
+    }
+
+    /// Write the tiling bytes to the front of an array.
+    fn write_tiling(&self, buffer: &Object) -> Result<()> {
+        fill(buffer, |bytes| self.plan.write_tiling(bytes))
+    }
+
     #[getter]
     fn workspace_size(&self) -> usize {
         self.plan.layout().workspace_size
@@ -103,8 +143,9 @@ impl Plan {
     #[getter]
     fn tasks(&self, py: Python) -> PyResult<&Py<PyTuple>> {
         self.tasks.get_or_try_init(py, || {
-            let task = |index| Task { plan: self.plan.clone(), index };
-            PyTuple::new(py, (0..self.plan.program().tasks.len()).map(task)).map(Bound::unbind)
+            let task = |(index, args)| Task { plan: self.plan.clone(), index, args };
+            PyTuple::new(py, self.plan.args_ranges().enumerate().map(task).collect::<Vec<_>>())
+                .map(Bound::unbind)
         })
     }
 
@@ -187,6 +228,7 @@ impl Plan {
 pub struct Task {
     plan: Arc<ar_runtime::Plan>,
     index: usize,
+    args: Range<usize>,
 }
 
 impl Task {
@@ -241,11 +283,27 @@ impl Task {
                 program::Role::Input => "input",
                 program::Role::Output => "output",
                 program::Role::Scratch => "scratch",
+                program::Role::Tiling => "tiling",
                 program::Role::Observed => return None,
             };
-            Some((role, self.plan.region_name(program.regions[arg.region].0), arg.offset, arg.len))
+            let region = program.regions[arg.region].0;
+            let offset =
+                if let program::Region::Tiling(offset) = region { offset } else { arg.offset };
+            Some((role, self.plan.region_name(region), offset, arg.len))
         };
         program.args_of(self.index).iter().filter_map(row).collect()
+    }
+
+    /// Where its table is among the bytes that `write_args` gives.
+    #[getter]
+    fn args_slice<'py>(&self, py: Python<'py>) -> Bound<'py, PySlice> {
+        PySlice::new(py, self.args.start as isize, self.args.end as isize, 1)
+    }
+
+    /// How many blocks a user's kernel runs on.
+    #[getter]
+    fn block_dim(&self) -> Option<u32> {
+        self.plan.launch_of(self.index).map(|launch| launch.block_dim)
     }
 
     fn __repr__(&self) -> String {

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use ar_core::device::Shortcuts;
 use ar_core::graph::{Child, Port};
-use ar_core::{Dim, Error, Shape, TensorDesc, bail};
+use ar_core::{Dim, Error, Op, Shape, TensorDesc, bail};
 use ar_plan::Reuse;
 use ar_runtime::{Counter, Options};
 use pyo3::prelude::*;
@@ -55,7 +55,7 @@ fn describe(graph: &ar_core::Graph, port: &Port, given: Option<Object>) -> Resul
             Err(_) => return Ok(HostArray::read(&given, None)?.desc),
         },
     };
-    Ok(TensorDesc::new(declared.dtype, &shape)?)
+    Ok(ar_core::layout::stored_desc(declared.dtype, &shape, declared.format)?)
 }
 
 #[pymethods]
@@ -138,7 +138,9 @@ impl Runner {
         };
         let replace = || -> Result<()> {
             let dtype = graph.variables()[index].desc.dtype();
-            let tensor = Arrays::Copied.to_tensor(value, dtype, self.0.device())?;
+            let home =
+                if graph.variables()[index].on_host { device::cpu() } else { self.0.device() };
+            let tensor = Arrays::Copied.to_tensor(value, dtype, home)?;
             Ok(py.detach(|| self.0.set_variable(index, tensor))?)
         };
         replace().map_err(|error| error.within(py, format_args!("variable {name:?}")))
@@ -150,14 +152,14 @@ impl Runner {
         names.zip(self.0.variables().into_iter().map(Tensor)).collect()
     }
 
-    /// For every node of the graph; `None` for a view.
+    /// For every node of the graph; `None` for a view, or the second half of another.
     fn _nodes(&self) -> Vec<Option<NodeFacts>> {
         let (graph, id) = (self.0.graph(), self.0.id());
         let facts = |(index, node): (usize, &ar_core::graph::Node)| {
             let (child, params) = (Child::Node(index), serde_json::Value::Object(node.op.params()));
             let (name, ids, path) =
                 (graph.name_of(child, id), graph.id_of(child, id), graph.path_of(child, id));
-            node.position.map(|_| {
+            node.position.filter(|_| !matches!(node.op, Op::Collect(_))).map(|_| {
                 (name, ids, path, node.source.to_string(), node.stream, params.to_string())
             })
         };

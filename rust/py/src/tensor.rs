@@ -6,6 +6,7 @@ use pyo3::types::{PyCapsule, PyTuple};
 use crate::arguments::{self, Object, extract};
 use crate::array::{HostArray, copy_to_numpy, dtype_named, to_numpy_dtype};
 use crate::error::Result;
+use crate::execution::Arrays;
 use crate::{device, dlpack};
 
 /// A tensor in a device's memory, where it stays between runs.
@@ -38,7 +39,7 @@ impl Tensor {
 
     #[getter]
     fn device(&self) -> &str {
-        self.0.device().name()
+        if self.0.is_pinned() { "cpu" } else { self.0.device().name() }
     }
 
     #[getter]
@@ -145,9 +146,18 @@ pub fn tensor(
         array.desc = array.desc.in_format(format_named(format)?, logical_shape);
     }
     if let Some(shape) = logical_shape {
-        ar_formats::layout::check_logical_shape(&array.desc, &shape)?;
+        ar_core::layout::Layout::of(&array.desc, Some(&shape))?;
     }
     Ok(Tensor(value.py().detach(|| array.copy_to(&device))?))
+}
+
+/// Copy all of `source` to the front of `target`. Each is a `Tensor` or an array.
+#[pyfunction]
+pub fn copy(source: &Object, target: &Object) -> Result<()> {
+    let (py, target) =
+        (source.py(), from_dlpack(target).map_err(|e| e.within(source.py(), "into"))?.0);
+    let source = Arrays::Borrowed.to_tensor(source, target.desc().dtype(), device::cpu())?;
+    Ok(py.detach(|| target.copy_from(&source))?)
 }
 
 /// Allocate a tensor with unspecified contents, for use as an output or a workspace.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ar_core::device::Bound;
+use ar_core::device::{Bound, Device};
 use ar_core::graph::ValueId;
 use ar_core::program::Region;
 use ar_core::{Error, Result, bail, ensure};
@@ -88,22 +88,23 @@ impl Binding {
             Region::Kept(value) | Region::Carried(value) => self.holder_of(value),
             Region::Weight(index) => &self.runner.weights[index],
             Region::Variable(index) => &self.variables[index],
+            Region::Tiling(_) => self.plan.tiling.as_ref().expect("a task has tiling"),
         }
     }
 
     fn writes(&self, region: Region) -> bool {
         match region {
             Region::Workspace | Region::Output(_) | Region::Kept(_) => true,
-            Region::Input(_) | Region::Weight(_) | Region::Carried(_) => false,
+            Region::Input(_) | Region::Weight(_) | Region::Carried(_) | Region::Tiling(_) => false,
             Region::Variable(index) => self.plan.updates[index],
         }
     }
 
-    /// The regions that a caller can reach, with the addresses used. Weights never change.
+    /// The regions that a caller can reach, with the addresses used. Weights and tiling never change.
     fn exposed(&self) -> impl Iterator<Item = (Region, Range<usize>)> {
         let regions = self.plan.program().regions.iter().zip(&self.bases);
         regions
-            .filter(|((region, _), _)| !matches!(region, Region::Weight(_)))
+            .filter(|((region, _), _)| !matches!(region, Region::Weight(_) | Region::Tiling(_)))
             .map(|(&(region, size), &base)| (region, base..base + size))
     }
 
@@ -163,7 +164,8 @@ impl Binding {
         for &(region, size) in regions {
             self.check(region, size)
                 .map_err(|error| error.within(self.plan.region_name(region)))?;
-            bases.push(self.tensor(region).address());
+            let offset = if let Region::Tiling(offset) = region { offset } else { 0 };
+            bases.push(self.tensor(region).address() + offset);
         }
         self.bases = bases;
         let footprint =
@@ -209,7 +211,10 @@ impl Binding {
 
     fn check_access(&self, region: Region) -> Result<()> {
         let tensor = self.tensor(region);
-        self.runner.check_device(tensor)?;
+        // A variable was checked when it was set, and may be on the host.
+        if !matches!(region, Region::Variable(_)) {
+            self.runner.check_device(tensor)?;
+        }
         ensure!(tensor.is_writable() || !self.writes(region), "given read-only memory to write to");
         Ok(())
     }
@@ -217,7 +222,9 @@ impl Binding {
     fn check(&self, region: Region, size: usize) -> Result<()> {
         let (tensor, graph) = (self.tensor(region), self.plan.graph());
         let value = match region {
-            Region::Weight(_) | Region::Kept(_) | Region::Carried(_) => return Ok(()),
+            Region::Weight(_) | Region::Kept(_) | Region::Carried(_) | Region::Tiling(_) => {
+                return Ok(());
+            }
             Region::Input(index) => Some(graph.inputs()[index].value),
             Region::Output(index) => Some(graph.outputs()[index].value),
             Region::Variable(index) => Some(graph.variables()[index].value),
@@ -249,6 +256,16 @@ impl Binding {
     fn sharing_error(&self, written: Region, other: Region) -> Error {
         let [a, b] = [written, other].map(|region| self.plan.region_name(region));
         Error::new(format_args!("{a} is written, so it cannot share memory with {b}"))
+    }
+
+    pub fn write_args(&self, buffer: &mut [u8]) -> Result<()> {
+        self.plan.write_args(buffer, Some(&self.bases))
+    }
+
+    /// The real address of `len` bytes at one of the plan's logical addresses.
+    pub fn real_address(&self, logical: usize, len: usize) -> Result<usize> {
+        let place = self.plan.address_space()?.locate(logical, len)?;
+        Ok(place.map_or(0, |(region, offset)| self.bases[region] + offset))
     }
 
     /// One line per task: its node, its tensors and their addresses.
@@ -290,9 +307,15 @@ impl Bound for Binding {
         &self.bases
     }
 
+    fn device(&self) -> &dyn Device {
+        &**self.runner.device()
+    }
+
+    fn is_pinned(&self, region: usize) -> bool {
+        self.tensor(self.plan.program().regions[region].0).is_pinned()
+    }
+
     fn blame(&self, task: usize, error: Error) -> Error {
-        let node =
-            self.plan.graph().label(self.plan.program().tasks[task].node, self.plan.runner_id);
-        error.within(format_args!("{node}: {}", self.plan.task_info(task)))
+        self.plan.blame(task, error)
     }
 }

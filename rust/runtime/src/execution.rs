@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ar_core::device::{Dependency, Launch, Pace, Run};
+use ar_core::task::Results;
 use ar_core::{ProcessId, Result};
 
 use crate::dump::RunDump;
 use crate::tensor::check_not_forked;
-use crate::timeline::{Reservation, Timeline};
+use crate::timeline::{Reservation, Timeline, check_not_in_operator};
 use crate::{Binding, profile};
 
 /// What the caller does for a launch.
@@ -39,15 +40,21 @@ impl Binding {
     /// Starts a run, after any that conflict with it, and returns once its last segment has been
     /// launched. If the caller `will_wait`, the device may compute that on this thread first.
     pub fn launch(self: &Arc<Self>, will_wait: bool, host: &mut dyn Host) -> Result<Execution> {
+        check_not_in_operator()?;
         let runner = self.runner();
         let _whole_run =
             (!self.plan().is_last()).then(|| Reservation::new(self.lasting_footprint()));
         let (mut binding, number) = (self.clone(), runner.stats().executes.count());
-        let mut dump = None;
+        let (mut dump, results) = (None, (!self.plan().is_last()).then(Arc::default));
         loop {
             host.launching(&binding)?;
             let is_last = binding.plan().is_last();
-            let execution = binding.launch_segment(will_wait || !is_last, number, &mut dump)?;
+            let execution = binding.launch_segment(
+                will_wait || !is_last,
+                number,
+                &mut dump,
+                results.clone(),
+            )?;
             if binding.plan().segment() == 0 {
                 runner.stats().executes.add_one();
             }
@@ -68,6 +75,7 @@ impl Binding {
         will_wait: bool,
         number: u64,
         dump: &mut Option<RunDump>,
+        results: Option<Arc<Results>>,
     ) -> Result<Execution> {
         let (start, runner, plan) = (Instant::now(), self.runner(), self.plan());
         let execution =
@@ -93,7 +101,7 @@ impl Binding {
                 tensor.unsettled_producer()?.map(|run| Dependency { run, reads_results: true }),
             );
         }
-        let launch = Launch { bound: self.clone(), after, observer, profiler, pace };
+        let launch = Launch { bound: self.clone(), after, observer, profiler, pace, results };
         // SAFETY: setup verified the program. Binding checked each region's device, size and
         // overlaps, `launch.bound` keeps them alive, and the locked timeline gave every conflict.
         let run = unsafe { plan.executable.clone().submit(launch) }?;
@@ -130,8 +138,8 @@ impl Execution {
         let syncs = &self.binding.runner().stats().syncs;
         let outcome = self.run.poll(Duration::ZERO).or_else(|| {
             let start = Instant::now();
-            let forked = check_not_forked(self.launcher).err().map(Err);
-            let outcome = forked.or_else(|| self.run.poll(timeout));
+            let refusal = check_not_forked(self.launcher).and_then(|()| check_not_in_operator());
+            let outcome = refusal.err().map(Err).or_else(|| self.run.poll(timeout));
             syncs.add_time_since(start);
             outcome
         })?;

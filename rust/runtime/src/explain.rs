@@ -1,10 +1,12 @@
 //! A plan in words.
 
-use ar_core::TensorDesc;
 use ar_core::graph::{Child, ValueId};
 use ar_core::program::{Arg, Region, Role};
 
+use ar_core::{Op, TensorDesc};
+
 use crate::Plan;
+use crate::plan::TaskInfo;
 
 impl Plan {
     /// GE's one-line description: `Add IN[DT_FLOAT ND[2],DT_FLOAT ND[]] OUT[DT_FLOAT ND[2]]`.
@@ -14,7 +16,16 @@ impl Plan {
             tensors.iter().map(|&tensor| self.desc(tensor).ge_info()).collect::<Vec<_>>().join(",")
         };
         let (inputs, outputs) = info.tensors.split_at(info.input_count);
-        format!("{} IN[{}] OUT[{}]", info.type_name, list(inputs), list(outputs))
+        let node = self.program().tasks[task].node;
+        let outputs = match self.graph.finisher(node) {
+            same if same == node => list(outputs),
+            // Its own outputs are only its results' shapes.
+            next => {
+                let result = |&value: &ValueId| self.graph.values()[value].signature.ge_info();
+                self.graph.nodes()[next].outputs.iter().map(result).collect::<Vec<_>>().join(",")
+            }
+        };
+        format!("{} IN[{}] OUT[{outputs}]", info.type_name, list(inputs))
     }
 
     /// The name of a task's node, such as `LinearOperation_0_1_2`.
@@ -31,7 +42,9 @@ impl Plan {
     pub fn region_name(&self, region: Region) -> String {
         let graph = &self.graph;
         match region {
-            Region::Workspace | Region::Kept(_) | Region::Carried(_) => region.to_string(),
+            Region::Workspace | Region::Kept(_) | Region::Carried(_) | Region::Tiling(_) => {
+                region.to_string()
+            }
             Region::Input(index) => format!("input {:?}", graph.inputs()[index].name),
             Region::Output(index) => format!("output {:?}", graph.outputs()[index].name),
             Region::Variable(index) => format!("variable {:?}", graph.variables()[index].name),
@@ -85,6 +98,9 @@ impl Plan {
     pub fn host_syncs(&self) -> Vec<String> {
         let (graph, id) = (&self.graph, self.runner_id);
         let cause = |&(value, reader): &(ValueId, usize)| {
+            if matches!(graph.nodes()[reader].op, Op::Collect(_)) {
+                return format!("{} decides the shapes of its results", graph.label(reader, id));
+            }
             let storage = graph.values()[value].storage;
             let maker =
                 graph.nodes()[..reader].iter().rposition(|node| node.outputs.contains(&storage));
@@ -100,9 +116,22 @@ impl Plan {
             .iter()
             .enumerate()
             .filter(|(_, segment)| !segment.fetches.is_empty());
-        let causes = |fetches: &[_]| fetches.iter().map(cause).collect::<Vec<_>>().join("; ");
-        segments
-            .map(|(index, segment)| format!("after segment {index}: {}", causes(&segment.fetches)))
+        let causes = |fetches: &[_]| {
+            let mut causes: Vec<_> = fetches.iter().map(cause).collect();
+            causes.dedup();
+            causes.join("; ")
+        };
+        let stops =
+            |task: &TaskInfo| task.custom.as_ref().is_some_and(|task| task.stops_the_host());
+        let driven = self.tasks.iter().zip(&self.program().tasks).enumerate();
+        let driven = driven.filter(|(_, (info, _))| !self.is_on_host && stops(info));
+        driven
+            .map(|(index, (_, task))| {
+                format!("at task {index}: the host takes part in {}", graph.label(task.node, id))
+            })
+            .chain(segments.map(|(index, segment)| {
+                format!("after segment {index}: {}", causes(&segment.fetches))
+            }))
             .collect()
     }
 
@@ -139,6 +168,7 @@ impl Plan {
             "  lower bound: {bound} bytes (intermediates take {ratio:.3} times that)"
         ));
         lines.push(format!("Tiling: {} bytes", self.tiling_size()));
+        lines.push(format!("Arguments: {} bytes", self.args_size()));
 
         let syncs = self.host_syncs();
         lines.push(format!("\nHost synchronisations inside a run: {}", syncs.len()));
@@ -156,6 +186,14 @@ impl Plan {
             }
             lines.push(format!("      {}", self.task_info(index)));
             lines.push(format!("      {}", self.task_args(index, None)));
+            if let (Some(custom), Some(launch)) = (&self.tasks[index].custom, self.launch_of(index))
+            {
+                let (kernel, blocks) = (custom.functions[0].symbol(), launch.block_dim);
+                let tiling = custom.tiling.len();
+                lines.push(format!(
+                    "      kernel {kernel}, block dim {blocks}, {tiling} bytes of tiling"
+                ));
+            }
         }
         lines.join("\n")
     }

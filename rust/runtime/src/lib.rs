@@ -1,6 +1,7 @@
 //! Runs graphs on a device: `Runner` --setup--> `Plan` --bind--> `Binding` --launch--> `Execution`.
 
 mod binding;
+mod direct;
 pub mod dump;
 mod execution;
 mod explain;
@@ -9,6 +10,7 @@ pub mod profile;
 mod runner;
 mod shapes;
 mod stats;
+mod tables;
 mod tensor;
 mod timeline;
 

@@ -5,13 +5,14 @@ use std::sync::{Arc, OnceLock};
 use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
 use ar_core::graph::{Node, Segments, ValueId};
 use ar_core::program::{Program, Region, Role};
-use ar_core::{Error, Graph, Result, TensorDesc};
+use ar_core::task::{CustomTask, KernelLaunch};
+use ar_core::{DType, Error, Graph, Op, Result, Subject, TensorDesc};
 use ar_plan::{Layout, Workload};
 use smallvec::SmallVec;
 
-use crate::Options;
 use crate::dump::Schedule;
 use crate::shapes::Shapes;
+use crate::{Options, Tensor};
 
 const TILING_ALIGNMENT: usize = 32;
 
@@ -20,6 +21,7 @@ pub(crate) struct TaskInfo {
     /// Inputs and then outputs, as indices into the plan's descriptors.
     pub tensors: SmallVec<[usize; 4]>,
     pub input_count: usize,
+    pub custom: Option<Arc<CustomTask>>,
 }
 
 /// The lengths of the named dimensions, then for each later segment the values fetched before it.
@@ -50,7 +52,9 @@ pub struct Plan {
     pub(crate) dump_schedule: OnceLock<Arc<Schedule>>,
     program: Arc<Program>,
     layout: Layout,
-    tiling_size: usize,
+    /// The tasks' tiling bytes, if they have any.
+    pub(crate) tiling: Option<Tensor>,
+    pub(crate) is_on_host: bool,
 }
 
 /// Collects the nodes' tasks.
@@ -62,7 +66,7 @@ struct Lowered<'a> {
     kernels: Vec<Kernel>,
     /// For each buffer, the last task that lists it.
     last_user: Vec<Option<usize>>,
-    tiling_size: usize,
+    tiling: Vec<u8>,
 }
 
 impl<'a> Lowered<'a> {
@@ -86,11 +90,11 @@ impl<'a> Lowered<'a> {
             tasks: Vec::new(),
             kernels: Vec::new(),
             last_user: Vec::new(),
-            tiling_size: 0,
+            tiling: Vec::new(),
         }
     }
 
-    fn add(&mut self, index: usize, node: &Node, lowering: Lowering) {
+    fn add(&mut self, index: usize, node: &Node, lowering: Lowering) -> Result<()> {
         let first_temporary = self.descs.len();
         for desc in lowering.temporaries {
             self.workload.add_buffer(desc.bytes(), None);
@@ -115,6 +119,14 @@ impl<'a> Lowered<'a> {
                 .enumerate()
                 .map(|(i, buffer)| (role(i), buffer))
                 .collect();
+            let tiling = task.custom.as_ref().map_or(&[][..], |custom| &custom.tiling);
+            if !tiling.is_empty() {
+                let home = Region::Tiling(self.tiling.len());
+                uses.push((Role::Tiling, self.workload.add_buffer(tiling.len(), Some(home))));
+                self.descs.push(TensorDesc::new(DType::U8, &[tiling.len()])?);
+                self.tiling.extend(tiling);
+                self.tiling.resize(self.tiling.len().next_multiple_of(TILING_ALIGNMENT), 0);
+            }
             // Observers read all of a node's tensors, and the graph's inputs at its first node.
             // Planning for that always is what keeps a plan the same with dumping on and off.
             let graph_inputs = if self.tasks.is_empty() { self.graph.inputs() } else { &[] };
@@ -133,11 +145,32 @@ impl<'a> Lowered<'a> {
                 }
             }
             self.workload.add_task(index, node.stream, task.scratch, uses);
-            self.tiling_size += task.tiling.next_multiple_of(TILING_ALIGNMENT);
-            self.tasks.push(TaskInfo { type_name: task.type_name, tensors, input_count });
+            self.tasks.push(TaskInfo {
+                type_name: task.type_name,
+                tensors,
+                input_count,
+                custom: task.custom,
+            });
             self.kernels.push(task.kernel);
         }
+        Ok(())
     }
+}
+
+/// Says what an operator that cannot be lowered was given, and keeps that for a reproducer.
+fn refused(
+    error: Error,
+    op: &Op,
+    inputs: &[TensorDesc],
+    dims: Vec<(String, usize)>,
+    device: &str,
+) -> Error {
+    let mut given = inputs.iter().map(TensorDesc::to_string).collect::<Vec<_>>().join(", ");
+    if !op.params().is_empty() {
+        given += &format!(" and {}", serde_json::Value::Object(op.params()));
+    }
+    let subject = Subject { op: op.clone(), inputs: inputs.to_vec(), dims, device: device.into() };
+    error.within(format_args!("given {given}")).about(subject)
 }
 
 impl Plan {
@@ -146,7 +179,7 @@ impl Plan {
         segment: usize,
         key: PlanKey,
         mut shapes: Shapes,
-        device: &dyn Device,
+        device: &Arc<dyn Device>,
         options: Options,
     ) -> Result<Self> {
         let Source { graph, segments, runner_id } = source;
@@ -164,26 +197,30 @@ impl Plan {
             ports
                 .extend(node.inputs.iter().chain(&node.outputs).map(|&value| lowered.descs[value]));
             let (inputs, outputs) = ports.split_at(node.inputs.len());
-            let lowering =
-                device.lower(shapes.op(&graph, index), inputs, outputs).map_err(|error| {
-                    let given: Vec<_> = inputs.iter().map(TensorDesc::to_string).collect();
-                    let label = graph.label(index, runner_id);
-                    error.within(format_args!("{label}: given {}", given.join(", ")))
-                })?;
-            lowered.add(index, node, lowering);
+            let op = shapes.op(&graph, index);
+            let lowering = device.lower(op, inputs, outputs).map_err(|error| {
+                let dims = graph.dim_names().iter().cloned().zip(shapes.dim_lengths.clone());
+                refused(error, op, inputs, dims.collect(), device.name())
+                    .within(graph.label(index, runner_id))
+            })?;
+            lowered.add(index, node, lowering)?;
             for &output in &node.outputs {
                 if let Some(Region::Variable(variable)) = graph.home(output) {
                     updates[variable] = true;
                 }
             }
         }
-        let Lowered { descs, workload, tasks, kernels, tiling_size, .. } = lowered;
+        let Lowered { descs, workload, tasks, kernels, mut tiling, .. } = lowered;
         shapes.descs = descs;
         let (program, layout) = ar_plan::plan(&workload, options.reuse)?;
         let program = Arc::new(program);
+        tiling.resize(ar_plan::align(tiling.len())?, 0);
+        let upload =
+            || Tensor::from_bytes(device, TensorDesc::new(DType::U8, &[tiling.len()])?, &tiling);
         let plan = Self {
             executable: device.load(program.clone(), kernels, options.shortcuts)?,
-            tiling_size: ar_plan::align(tiling_size)?,
+            tiling: (!tiling.is_empty()).then(upload).transpose()?,
+            is_on_host: device.shares_host_memory(),
             dump_schedule: OnceLock::new(),
             graph,
             runner_id,
@@ -239,7 +276,28 @@ impl Plan {
 
     /// Tiling belongs to the plan, and is not part of the workspace.
     pub fn tiling_size(&self) -> usize {
-        self.tiling_size
+        self.tiling.as_ref().map_or(0, |tiling| tiling.desc().bytes())
+    }
+
+    pub(crate) fn tiling_address(&self) -> usize {
+        self.tiling.as_ref().map_or(0, Tensor::address)
+    }
+
+    /// The launch of a user's kernel, if that is all that the task is.
+    pub fn launch_of(&self, task: usize) -> Option<&KernelLaunch> {
+        self.tasks[task].custom.as_ref()?.launch()
+    }
+
+    /// Whether [`crate::Runner::call`] may run it.
+    pub fn is_callable(&self) -> bool {
+        self.segments.segments.len() == 1
+            && self.updates.is_empty()
+            && self.executable.as_call().is_some()
+    }
+
+    pub(crate) fn blame(&self, task: usize, error: Error) -> Error {
+        let node = self.graph.label(self.program.tasks[task].node, self.runner_id);
+        error.within(format_args!("{node}: {}", self.task_info(task)))
     }
 
     pub fn desc(&self, value: ValueId) -> &TensorDesc {

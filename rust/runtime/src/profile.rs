@@ -63,6 +63,8 @@ struct RunProfiler {
 impl Profiler for RunProfiler {
     fn record(&self, times: TaskTimes) {
         let mut records = lock(&self.records);
+        let block_dim = self.plan.launch_of(times.task).map(|launch| launch.block_dim);
+        let times = TaskTimes { block_dim: block_dim.or(times.block_dim), ..times };
         if records.len() < MAX_RECORDS {
             records.push(Record {
                 plan: self.plan.clone(),
@@ -72,6 +74,10 @@ impl Profiler for RunProfiler {
             });
         }
     }
+}
+
+pub(crate) fn is_active() -> bool {
+    lock(ACTIVE.get()).is_some()
 }
 
 pub(crate) fn profiler_for(plan: &Arc<Plan>, device: &str, run: u64) -> Option<Box<dyn Profiler>> {

@@ -55,7 +55,10 @@ impl Runner {
             "graph {:?} computes nothing; give it an output",
             graph.name()
         );
-        let upload = |stored: &Stored| Tensor::from_bytes(&device, stored.desc, &stored.data);
+        let upload = |stored: &Stored| match stored.on_host {
+            true => Tensor::on_host(&device, stored.desc, &stored.data),
+            false => Tensor::from_bytes(&device, stored.desc, &stored.data),
+        };
         let share = |stored: &Stored| match device.shares_host_memory() {
             true => Tensor::over_host(&device, stored.desc, stored.data.clone().into()),
             false => upload(stored),
@@ -158,7 +161,7 @@ impl Runner {
         drop(state);
         let shapes = shapes(&source.graph, &key)?;
         let plan =
-            Arc::new(Plan::new(source, segment, key.clone(), shapes, &*self.device, self.options)?);
+            Arc::new(Plan::new(source, segment, key.clone(), shapes, &self.device, self.options)?);
         let mut state = lock(&self.state);
         let is_current = Arc::ptr_eq(&state.graph, &plan.graph);
         if is_current && state.plans.push(key, plan.clone()).is_some() {
@@ -171,29 +174,46 @@ impl Runner {
 
     /// Changes a node's parameters for later setups. Plans that exist keep the old ones.
     pub fn set_params(&self, node: usize, changes: Map<String, Value>) -> Result<()> {
-        let mut state = lock(&self.state);
-        ensure!(node < state.graph.nodes().len(), "the node was added after this runner was made");
-        state.graph = Arc::new(state.graph.with_params(node, changes, self.id)?);
-        state.plans.clear();
-        Ok(())
+        // Inference may call a user's code, which must not run under the lock.
+        loop {
+            let graph = self.graph();
+            ensure!(node < graph.nodes().len(), "the node was added after this runner was made");
+            let changed = Arc::new(graph.with_params(node, changes.clone(), self.id)?);
+            let mut state = lock(&self.state);
+            if Arc::ptr_eq(&state.graph, &graph) {
+                state.graph = changed;
+                let _old = std::mem::replace(
+                    &mut state.plans,
+                    LruCache::sparse(self.options.cached_plans),
+                );
+                drop(state);
+                return Ok(());
+            }
+        }
     }
 
     pub fn variables(&self) -> Vec<Tensor> {
         lock(&self.state).variables.clone()
     }
 
-    /// Makes `tensor` the variable for later bindings.
-    pub fn set_variable(&self, index: usize, tensor: Tensor) -> Result<()> {
-        let mut state = lock(&self.state);
-        state.graph.check_declared(state.graph.variables()[index].value, tensor.desc())?;
-        self.check_device(&tensor)?;
-        state.variables[index] = tensor;
+    /// Makes `tensor` the variable for later bindings. One on the host gets a copy.
+    pub fn set_variable(&self, index: usize, mut tensor: Tensor) -> Result<()> {
+        let graph = self.graph();
+        let variable = &graph.variables()[index];
+        graph.check_declared(variable.value, tensor.desc())?;
+        if variable.on_host {
+            tensor = Tensor::on_host(&self.device, *tensor.desc(), &tensor.read()?)?;
+        } else {
+            self.check_device(&tensor)?;
+        }
+        let _old = std::mem::replace(&mut lock(&self.state).variables[index], tensor);
         Ok(())
     }
 
     pub(crate) fn check_device(&self, tensor: &Tensor) -> Result<()> {
         let (given, expected) = (tensor.device().name(), self.device.name());
         ensure!(given == expected, "given a tensor on {given}, expected one on {expected}");
+        ensure!(!tensor.is_pinned(), "given a tensor on the host, expected one on {expected}");
         Ok(())
     }
 

@@ -1,12 +1,14 @@
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::slice;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use ar_core::device::{Device, Run};
+use ar_core::op::check_capacity;
 use ar_core::sync::lock;
 use ar_core::{Error, HostBuffer, Memory, ProcessId, Result, TensorDesc, ensure};
 
-use crate::timeline::{Footprint, Timeline};
+use crate::timeline::{Footprint, Timeline, check_not_in_operator};
 
 /// A tensor in a device's memory. Clones share it.
 #[derive(Clone)]
@@ -28,6 +30,17 @@ impl Tensor {
 
     pub fn from_bytes(device: &Arc<dyn Device>, desc: TensorDesc, bytes: &[u8]) -> Result<Self> {
         let tensor = Self::empty(device, desc)?;
+        // SAFETY: nothing else knows of the new memory.
+        unsafe { tensor.upload(bytes) }.map(|()| tensor)
+    }
+
+    /// A copy of `bytes` in host memory that the device's streams can reach.
+    pub(crate) fn on_host(
+        device: &Arc<dyn Device>,
+        desc: TensorDesc,
+        bytes: &[u8],
+    ) -> Result<Self> {
+        let tensor = Self::new(device, desc, device.allocate_on_host(desc.bytes())?);
         // SAFETY: nothing else knows of the new memory.
         unsafe { tensor.upload(bytes) }.map(|()| tensor)
     }
@@ -65,16 +78,68 @@ impl Tensor {
         self.0.memory.is_writable()
     }
 
+    /// Whether it is in the host's memory although its device has its own.
+    pub fn is_pinned(&self) -> bool {
+        self.0.memory.is_pinned()
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.is_pinned() || self.device().shares_host_memory()
+    }
+
+    /// Waits for the runs that matter to either, and copies all of `source` to this one's front.
+    pub fn copy_from(&self, source: &Self) -> Result<()> {
+        let (len, dtype) = (source.desc().bytes(), self.desc().dtype());
+        ensure!(source.desc().dtype() == dtype, "given {} for a target of {dtype}", source.desc());
+        ensure!(self.is_writable(), "the target is read-only");
+        check_capacity(len, self.desc().bytes())?;
+        let footprint = Footprint::new([(source.span(), false), (self.span(), true)]);
+        ensure!(!footprint.overlaps_itself(), "the source and the target share memory");
+        let (to, from) = (self.device(), source.device());
+        ensure!(
+            to.name() == from.name() || self.is_on_host() || source.is_on_host(),
+            "cannot copy from {} to {} in one step; go through the host",
+            from.name(),
+            to.name()
+        );
+        let _timeline = Self::lock(&footprint)?;
+        source.check_contents()?;
+        if len < self.desc().bytes() {
+            self.check_contents()?;
+        }
+        // SAFETY: no run is using either, and none can start while the timeline is locked. They
+        // are apart, the target is long enough, and a slice is made only of the host's memory.
+        unsafe {
+            match (source.is_on_host(), self.is_on_host()) {
+                _ if len == 0 => Ok(()),
+                (true, _) => {
+                    to.upload(slice::from_raw_parts(source.address() as _, len), &self.0.memory)
+                }
+                (_, true) => from.download(
+                    &source.0.memory,
+                    slice::from_raw_parts_mut(self.address() as _, len),
+                ),
+                _ => to.copy(&source.0.memory, &self.0.memory, len),
+            }
+        }?;
+        *lock(&self.0.producer) = None;
+        Ok(())
+    }
+
+    fn lock(footprint: &Footprint) -> Result<MutexGuard<'static, Timeline>> {
+        check_not_in_operator().map(|()| Timeline::lock_for_host(footprint))
+    }
+
     /// Waits for every run that uses the tensor. Fails if the one that wrote it failed.
     pub fn synchronize(&self) -> Result<()> {
-        let _timeline = Timeline::lock_for_host(&Footprint::new([(self.span(), true)]));
+        let _timeline = Self::lock(&Footprint::new([(self.span(), true)]))?;
         self.check_contents()
     }
 
     /// Waits for the run that writes the tensor, and copies it to the host.
     pub fn read(&self) -> Result<HostBuffer> {
         let mut bytes = HostBuffer::zeroed(self.desc().bytes())?;
-        let _timeline = Timeline::lock_for_host(&Footprint::new([(self.span(), false)]));
+        let _timeline = Self::lock(&Footprint::new([(self.span(), false)]))?;
         self.check_contents()?;
         // SAFETY: no run is writing the tensor, and none can start while the timeline is locked.
         unsafe { self.device().download(&self.0.memory, &mut bytes) }.map(|()| bytes)
@@ -82,7 +147,7 @@ impl Tensor {
 
     /// Waits for every run that uses the tensor, and overwrites it.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        let _timeline = Timeline::lock_for_host(&Footprint::new([(self.span(), true)]));
+        let _timeline = Self::lock(&Footprint::new([(self.span(), true)]))?;
         // SAFETY: no run is using the tensor, and none can start while the timeline is locked.
         unsafe { self.upload(bytes) }?;
         *lock(&self.0.producer) = None;

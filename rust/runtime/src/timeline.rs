@@ -2,20 +2,22 @@
 //!
 //! It goes by address, so two tensors that view one array are ordered too.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, ThreadId};
 
-use ar_core::PerProcess;
 use ar_core::device::Run;
 use ar_core::sync::{Monitor, lock};
+use ar_core::task::is_in_operator;
+use ar_core::{PerProcess, Result, ensure};
 use smallvec::SmallVec;
 
 /// Launching waits beyond this many unfinished runs, which bounds the memory that they hold.
 const MAX_IN_FLIGHT: usize = 64;
 
-type Spans = SmallVec<[Range<usize>; 2]>;
+type Spans = SmallVec<[Range<usize>; 8]>;
 
 /// The addresses that something reads and writes. Each list is ordered by start.
 #[derive(Default)]
@@ -79,14 +81,43 @@ struct Claim {
     released: Monitor<bool>,
 }
 
-/// Keeps other threads off some memory between the segments of a run, until it is dropped.
+/// Keeps other threads off some memory until it is dropped: between the segments of a run, or
+/// during a plain call.
 pub(crate) struct Reservation(Arc<Claim>);
+
+thread_local! {
+    /// The last claim's allocation, for the next one.
+    static SPARE: Cell<Option<Arc<Claim>>> = const { Cell::new(None) };
+}
 
 impl Reservation {
     pub fn new(footprint: Footprint) -> Self {
+        Self::under(Timeline::lock_unreserved(&footprint), footprint)
+    }
+
+    /// Waits for the runs that conflict with it too.
+    pub fn when_idle(footprint: Footprint) -> Self {
         let mut timeline = Timeline::lock_unreserved(&footprint);
-        let (owner, released) = (thread::current().id(), Monitor::new(false));
-        let claim = Arc::new(Claim { owner, footprint, released });
+        if timeline.conflicting(&footprint).next().is_some() {
+            drop(timeline);
+            timeline = Timeline::lock_for_host(&footprint);
+        }
+        Self::under(timeline, footprint)
+    }
+
+    fn under(mut timeline: MutexGuard<Timeline>, footprint: Footprint) -> Self {
+        let mut spare = SPARE.take();
+        let claim = match spare.as_mut().and_then(Arc::get_mut) {
+            Some(unused) => {
+                (unused.footprint, unused.released) = (footprint, Monitor::new(false));
+                spare.expect("it was just changed")
+            }
+            None => Arc::new(Claim {
+                owner: thread::current().id(),
+                footprint,
+                released: Monitor::new(false),
+            }),
+        };
         timeline.claims.push(claim.clone());
         Self(claim)
     }
@@ -97,6 +128,7 @@ impl Drop for Reservation {
         Timeline::lock().claims.retain(|claim| !Arc::ptr_eq(claim, &self.0));
         *self.0.released.lock() = true;
         self.0.released.notify();
+        SPARE.set(Some(self.0.clone()));
     }
 }
 
@@ -104,11 +136,25 @@ static TIMELINE: PerProcess<Mutex<Timeline>> = PerProcess::new();
 
 /// Waits for the runs that write any of these bytes of the host's, before the host reads them.
 pub fn await_writes(span: Range<usize>) {
-    drop(Timeline::lock_for_host(&Footprint::new([(span, false)])));
+    // An operator's own views are ready, though the run that they are part of has not ended.
+    if !is_in_operator() {
+        drop(Timeline::lock_for_host(&Footprint::new([(span, false)])));
+    }
+}
+
+pub(crate) fn check_not_in_operator() -> Result<()> {
+    ensure!(
+        !is_in_operator(),
+        "an operator's execute cannot start or wait for device work, because its own run is waiting for it"
+    );
+    Ok(())
 }
 
 /// Waits for every run that has been launched.
 pub fn drain() {
+    if is_in_operator() {
+        return;
+    }
     let runs: Vec<_> = Timeline::lock().runs.iter().map(|(run, _)| run.clone()).collect();
     runs.iter().for_each(|run| drop(run.wait()));
 }

@@ -1,9 +1,9 @@
 //! Collects a node's calls and temporaries, with the small steps that decompositions share.
 
-use ar_acl_sys::Operator;
+use ar_acl_sys::{Operator, aclrtMemcpyKind};
 use ar_core::device::{Lowering, Operand, TaskSpec};
 use ar_core::{DType, Error, Op, Result, TensorDesc};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::view::Tensor;
 use crate::call::{Call, Param, Scalar};
@@ -108,7 +108,7 @@ impl<'a> Builder<'a> {
             inputs,
             outputs,
             scratch,
-            tiling: 0,
+            custom: None,
             kernel: Box::new(kernel),
         });
     }
@@ -124,6 +124,10 @@ impl<'a> Builder<'a> {
             let read = ports.iter().copied().map(Operand::Input).collect();
             self.push("MemcpyAsync", read, SmallVec::new(), 0, NpuKernel::Check(check));
         }
+    }
+
+    pub fn memcpy(&mut self, target: Operand, source: Operand, kind: aclrtMemcpyKind) {
+        self.push("MemcpyAsync", smallvec![source], smallvec![target], 0, NpuKernel::Memcpy(kind));
     }
 
     pub fn temporary(&mut self, dtype: DType, dims: &[usize]) -> Result<Tensor> {

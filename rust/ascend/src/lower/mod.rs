@@ -5,6 +5,7 @@
 
 mod attention;
 mod builder;
+mod custom;
 mod elementwise;
 mod indexing;
 mod matmul;
@@ -15,6 +16,7 @@ mod view;
 
 use ar_acl_sys::Operator;
 use ar_core::device::{Lowering, Operand};
+use ar_core::op::Collect;
 use ar_core::{DType, Op, Result, TensorDesc};
 
 use crate::call::{Call, Param};
@@ -29,6 +31,14 @@ pub(crate) fn lower(
     inputs: &[TensorDesc],
     outputs: &[TensorDesc],
 ) -> Result<Lowering> {
+    let ports = [inputs.len(), outputs.len()];
+    match op {
+        Op::Custom(user) => {
+            return custom::lower(cx, op, user.task("npu", inputs, outputs)?, ports);
+        }
+        Op::Collect(_) => return custom::lower(cx, op, Collect::task(), ports),
+        _ => {}
+    }
     let tensors = |descs: &[TensorDesc], operand: fn(usize) -> Operand| -> Vec<_> {
         descs
             .iter()
@@ -70,6 +80,9 @@ pub(crate) fn lower(
         Op::TopK(params) => ordering::top_k(b, params, x, &outs),
         Op::TakeAlong(params) => ordering::take_along(b, params, x, xs[1], out),
         Op::Scatter(params) => ordering::scatter(b, params, &xs, out),
+        Op::TransData(params) => custom::trans_data(b, params, [&inputs[0], &outputs[0]], x, out),
+        Op::Memcpy(params) => custom::memcpy(b, params, xs[xs.len() - 1]),
+        Op::Custom(_) | Op::Collect(_) => unreachable!("these were lowered above"),
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
     }?;
     Ok(builder.finish(op, inputs, outputs))

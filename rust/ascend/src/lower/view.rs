@@ -76,6 +76,11 @@ impl Tensor {
         self
     }
 
+    /// Elements of the whole operand, from a start and with a step for each axis.
+    pub fn strided(self, dims: Shape, (offset, strides): (usize, Shape)) -> Self {
+        Self { dims, strides, offset, ..self }
+    }
+
     pub fn narrowed(self, axis: usize, start: usize, count: usize) -> Self {
         self.stepped(axis, start, count, 1)
     }

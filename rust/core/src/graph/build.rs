@@ -7,8 +7,8 @@ use serde_json::{Map, Value as Json};
 use smallvec::SmallVec;
 
 use super::*;
-use crate::op::{DimSpec, Duplicate};
-use crate::{DType, Dim, Result, bail, ensure, shape_from};
+use crate::op::{DimSpec, Direction, Duplicate};
+use crate::{DType, Dim, Format, Result, bail, ensure, shape_from};
 
 fn check_scope_name(name: &str) -> Result<()> {
     ensure!(
@@ -38,8 +38,17 @@ impl Graph {
         })
     }
 
-    pub fn add_input(&mut self, name: &str, dtype: DType, shape: &[DimSpec]) -> Result<ValueId> {
+    /// `shape` is the logical one, whatever the format.
+    pub fn add_input(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: &[DimSpec],
+        format: Format,
+    ) -> Result<ValueId> {
+        crate::layout::stored_desc(dtype, &vec![1; shape.len()], format)?;
         let value = self.declare(name, dtype, shape, Region::Input(self.inputs.len()))?;
+        self.values[value].signature.format = format;
         self.inputs.push(Port { name: name.to_owned(), value });
         Ok(value)
     }
@@ -62,6 +71,7 @@ impl Graph {
             value,
             desc,
             data,
+            on_host: false,
         });
         Ok(value)
     }
@@ -73,6 +83,7 @@ impl Graph {
         shape: &[DimSpec],
         desc: TensorDesc,
         data: Arc<HostBuffer>,
+        on_host: bool,
     ) -> Result<ValueId> {
         ensure!(data.len() == desc.bytes(), "{} bytes are not a {desc}", data.len());
         let fits = |(spec, &length): (&DimSpec, &usize)| match *spec {
@@ -85,7 +96,7 @@ impl Graph {
         );
         let value =
             self.declare(name, desc.dtype(), shape, Region::Variable(self.variables.len()))?;
-        self.variables.push(Stored { name: name.to_owned(), value, desc, data });
+        self.variables.push(Stored { name: name.to_owned(), value, desc, data, on_host });
         Ok(value)
     }
 
@@ -114,7 +125,11 @@ impl Graph {
         ensure!(stream < MAX_STREAMS, "stream {stream} is not in 0 to {}", MAX_STREAMS - 1);
         ensure!(inputs.iter().all(|&value| value < self.values.len()), "no such value");
         let (index, scope) = (self.nodes.len(), self.open_scope);
-        let position = (!op.is_view()).then_some(self.scopes[scope].children.len());
+        let is_child = !op.is_view() && !matches!(op, Op::Collect(_));
+        let position = match op {
+            Op::Collect(_) => self.nodes.last().and_then(|launch| launch.position),
+            _ => is_child.then_some(self.scopes[scope].children.len()),
+        };
         let outputs = SmallVec::new();
         let mut node =
             Node { op, inputs: inputs.into(), late, outputs, stream, scope, position, source };
@@ -124,6 +139,7 @@ impl Graph {
         };
         let signatures = signatures
             .and_then(|signatures| self.check_in_place(&node).map(|()| signatures))
+            .and_then(|signatures| self.check_storage(&node).map(|()| signatures))
             .map_err(|error| error.within(self.unplaced_label(&node)))?;
         for (port, signature) in signatures.into_iter().enumerate() {
             let value = self.push_value(signature, None);
@@ -135,7 +151,7 @@ impl Graph {
             }
             node.outputs.push(value);
         }
-        if position.is_some() {
+        if is_child {
             self.scopes[scope].children.push(Child::Node(index));
         }
         self.nodes.push(node);
@@ -202,6 +218,11 @@ impl Graph {
             }
             let signatures = graph
                 .infer(&later.op, &graph.input_signatures(later), None)
+                .and_then(|signatures| {
+                    let (given, expected) = (signatures.len(), later.outputs.len());
+                    ensure!(given == expected, "it now has {given} outputs, not {expected}");
+                    Ok(signatures)
+                })
                 .map_err(|error| error.within(self.label(index, id)))?;
             for (&value, signature) in later.outputs.iter().zip(signatures) {
                 graph.values[value].signature = signature;
@@ -223,6 +244,28 @@ impl Graph {
             );
             let is_variable = matches!(self.home(late.value), Some(Region::Variable(_)));
             ensure!(!is_variable, "a parameter cannot be a variable; pass a copy");
+        }
+        Ok(())
+    }
+
+    /// Whether the operator can read its inputs where and how they are stored.
+    fn check_storage(&self, node: &Node) -> Result<()> {
+        let on_host = |port: usize| self.is_on_host(node.inputs[port]);
+        if let Op::Memcpy(copy) = &node.op {
+            let into_host = copy.into_variable && on_host(0);
+            let direction = Direction::between(on_host(node.inputs.len() - 1), into_host);
+            ensure!(direction == copy.direction, "its tensors make it {direction:?}");
+        }
+        for (port, &value) in node.inputs.iter().enumerate() {
+            ensure!(
+                !on_host(port) || node.op.is_view() || matches!(node.op, Op::Memcpy(_)),
+                "input {port} is on the host; ar.copy brings it to the device"
+            );
+            let format = self.values[value].signature.format;
+            ensure!(
+                format == Format::ND || node.op.takes_any_format(),
+                "input {port} is in {format}, expected ND"
+            );
         }
         Ok(())
     }
@@ -265,7 +308,7 @@ impl Graph {
                 DimSpec::Name(name) => Dim::Named(self.dim_names.insert_full(name.clone()).0),
             };
         }
-        Ok(self.push_value(Signature { dtype, dims }, Some(home)))
+        Ok(self.push_value(Signature::new(dtype, dims), Some(home)))
     }
 
     fn take_name(&mut self, name: &str) -> Result<()> {

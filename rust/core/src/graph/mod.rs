@@ -103,6 +103,8 @@ pub struct Stored {
     pub value: ValueId,
     pub desc: TensorDesc,
     pub data: Arc<HostBuffer>,
+    /// Whether it is a variable in the host's memory, which only copies can reach.
+    pub on_host: bool,
 }
 
 #[derive(Clone)]
@@ -162,6 +164,17 @@ impl Graph {
     /// Where a value's bytes are. `None` is the workspace.
     pub fn home(&self, value: ValueId) -> Option<Region> {
         self.values[self.values[value].storage].home
+    }
+
+    pub fn is_on_host(&self, value: ValueId) -> bool {
+        matches!(self.home(value), Some(Region::Variable(index)) if self.variables[index].on_host)
+    }
+
+    /// The node that gives `node`'s results: the next one, if that has to collect them.
+    pub fn finisher(&self, node: usize) -> usize {
+        let collects =
+            self.nodes.get(node + 1).is_some_and(|next| matches!(next.op, Op::Collect(_)));
+        node + usize::from(collects)
     }
 
     /// `scope` and the scopes around it, innermost first.

@@ -67,11 +67,13 @@ impl Segments {
                 used_in[storage(value)] = segment;
             }
             let known = matches!(node.op, Op::ShapeOf(_))
-                || node
-                    .inputs
-                    .iter()
-                    .chain(node.late.iter().map(|late| &late.value))
-                    .all(|&value| is_known[value]);
+                // A user's operator runs only on the device that it was asked to.
+                || !matches!(node.op, Op::Custom(_))
+                    && node
+                        .inputs
+                        .iter()
+                        .chain(node.late.iter().map(|late| &late.value))
+                        .all(|&value| is_known[value]);
             for &value in &node.outputs {
                 (made_in[value], is_known[value]) = (segment, known);
             }

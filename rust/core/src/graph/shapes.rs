@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{Graph, Node, Value, ValueId};
+use crate::layout::stored_desc;
 use crate::op::{Inference, Outputs};
 use crate::program::Region;
 use crate::{DType, Dim, Error, Format, Op, Result, Shape, Signature, TensorDesc, ensure};
@@ -13,7 +14,11 @@ fn describe(signature: &Signature, dim_lengths: &[usize]) -> Result<TensorDesc> 
         Dim::Named(index) => dim_lengths[index],
         Dim::Unknown => unreachable!("known inputs give known outputs"),
     };
-    TensorDesc::new(signature.dtype, &signature.dims.iter().map(length).collect::<Shape>())
+    let shape: Shape = signature.dims.iter().map(length).collect();
+    match signature.format {
+        Format::ND => TensorDesc::new(signature.dtype, &shape),
+        format => stored_desc(signature.dtype, &shape, format),
+    }
 }
 
 impl Graph {
@@ -30,7 +35,9 @@ impl Graph {
         let mut bound: SmallVec<[_; 4]> = smallvec::smallvec![None; self.dim_names.len()];
         for ((kind, name, value), desc) in inputs.chain(variables).zip(given) {
             self.check_declared(value, desc).map_err(|e| e.within(format!("{kind} {name:?}")))?;
-            for (dim, &length) in self.values[value].signature.dims.iter().zip(desc.shape()) {
+            for (dim, &length) in
+                self.values[value].signature.dims.iter().zip(desc.logical_or_stored_shape())
+            {
                 let Dim::Named(index) = *dim else { continue };
                 let (first_length, first_name) = *bound[index].get_or_insert((length, name));
                 ensure!(
@@ -49,13 +56,15 @@ impl Graph {
     pub fn check_declared(&self, value: ValueId, desc: &TensorDesc) -> Result<()> {
         let declared = &self.values[value].signature;
         let fits = |(dim, &length): (&Dim, &usize)| dim.unify(Dim::Known(length)).is_some();
+        let is_declared = |shape: &[usize]| {
+            shape.len() == declared.rank() && declared.dims.iter().zip(shape).all(fits)
+        };
         ensure!(
-            desc.dtype() == declared.dtype
-                && desc.format() == Format::ND
-                && desc.shape().len() == declared.rank()
-                && declared.dims.iter().zip(desc.shape()).all(fits),
-            "given {desc}, expected {} in ND",
-            declared.show(&self.dim_names)
+            (desc.dtype(), desc.format()) == (declared.dtype, declared.format)
+                && desc.logical_shape().is_some_and(is_declared),
+            "given {desc}, expected {} in {}",
+            Signature::new(declared.dtype, declared.dims).show(&self.dim_names),
+            declared.format
         );
         Ok(())
     }
@@ -84,7 +93,7 @@ impl Graph {
         let outputs = self.infer(op, &inputs, Some(dim_lengths))?;
         let outputs: SmallVec<_> =
             outputs.iter().map(|output| describe(output, dim_lengths)).collect::<Result<_>>()?;
-        if !node.late.is_empty() {
+        if !node.late.is_empty() || matches!(op, Op::Custom(_)) {
             // Later operators were checked against what was declared.
             ensure!(outputs.len() == node.outputs.len(), "it has {} outputs", outputs.len());
             node.outputs

@@ -173,7 +173,7 @@ impl Operator for Binary {
             }
         }
         let dtype = if self.function.compares() { DType::Bool } else { x.dtype };
-        Ok(smallvec![Signature { dtype, dims: broadcast(&x.dims, &y.dims)? }])
+        Ok(smallvec![Signature::new(dtype, broadcast(&x.dims, &y.dims)?)])
     }
 
     fn checked_inputs(&self, inputs: &[TensorDesc]) -> &'static [usize] {

@@ -1,6 +1,7 @@
-//! Built-in operators. Each one's parameters, checks, shapes and dump names stand together.
+//! Operators. Each one's parameters, checks, shapes and dump names stand together.
 
 mod attention;
+mod custom;
 mod elementwise;
 mod inference;
 mod matmul;
@@ -10,6 +11,9 @@ mod reduction;
 mod view;
 
 pub use attention::{PagedAttention, ReshapeAndCache, Rope};
+pub use custom::{
+    Attributes, Collect, Custom, Definition, Direction, Memcpy, TransData, check_capacity, intern,
+};
 pub use elementwise::{Binary, BinaryFn, Cast, Unary, UnaryFn, Where};
 pub use inference::{Axes, DimSpec, Inference, axis_index};
 pub use matmul::MatMul;
@@ -59,6 +63,11 @@ pub trait Operator {
     fn is_view(&self) -> bool {
         false
     }
+
+    /// Otherwise its inputs have to be ND.
+    fn takes_any_format(&self) -> bool {
+        false
+    }
 }
 
 /// An operator's name, port names and `op_param.json`: ATB's, where ATB has the same maths.
@@ -66,8 +75,8 @@ pub trait Operator {
 pub struct DumpForm {
     /// Without the `Operation` suffix.
     pub name: &'static str,
-    pub inputs: &'static [&'static str],
-    pub outputs: &'static [&'static str],
+    pub inputs: Vec<&'static str>,
+    pub outputs: Vec<&'static str>,
     pub params: Option<Value>,
 }
 
@@ -77,12 +86,8 @@ impl DumpForm {
         Self::atb(name, &[], &[])
     }
 
-    fn atb(
-        name: &'static str,
-        inputs: &'static [&'static str],
-        outputs: &'static [&'static str],
-    ) -> Self {
-        Self { name, inputs, outputs, params: None }
+    fn atb(name: &'static str, inputs: &[&'static str], outputs: &[&'static str]) -> Self {
+        Self { name, inputs: inputs.to_vec(), outputs: outputs.to_vec(), params: None }
     }
 
     fn with(self, params: Value) -> Self {
@@ -97,13 +102,15 @@ macro_rules! operators {
         #[serde(tag = "op")]
         pub enum Op {
             $($name($name),)+
+            #[serde(skip_deserializing)]
+            Custom(Box<Custom>),
         }
 
         impl std::ops::Deref for Op {
             type Target = dyn Operator;
 
             fn deref(&self) -> &Self::Target {
-                match self { $(Self::$name(op) => op,)+ }
+                match self { $(Self::$name(op) => op,)+ Self::Custom(op) => &**op }
             }
         }
     };
@@ -117,6 +124,7 @@ operators! {
     Duplicate, Assign, IndexCopy, Transpose, Slice, BroadcastTo, Concat, Gather,
     ShapeOf, Arange, CumSum, TopK, TakeAlong, Scatter,
     Reshape, ExpandDims, Squeeze,
+    Collect, TransData, Memcpy,
 }
 
 /// The keys that say which operator this is, as opposed to how it is set.
@@ -137,9 +145,15 @@ impl Op {
 
     /// The parameters that [`Op::with_params`] can change.
     pub fn params(&self) -> Map<String, Value> {
-        let mut fields = self.fields();
-        fields.retain(|key, _| !IDENTITY_KEYS.contains(&key.as_str()));
-        fields
+        match self {
+            Self::Custom(custom) => custom.attributes.clone(),
+            Self::Collect(_) | Self::TransData(_) | Self::Memcpy(_) => Map::new(),
+            _ => {
+                let mut fields = self.fields();
+                fields.retain(|key, _| !IDENTITY_KEYS.contains(&key.as_str()));
+                fields
+            }
+        }
     }
 
     /// With a value put at each JSON pointer, such as `/shape`.
@@ -155,12 +169,18 @@ impl Op {
     }
 
     pub fn with_params(&self, changes: Map<String, Value>) -> Result<Self> {
-        let (params, mut fields) = (self.params(), self.fields());
-        for (key, value) in changes {
+        let params = self.params();
+        for key in changes.keys() {
             let known: Vec<_> = params.keys().collect();
-            ensure!(params.contains_key(&key), "no parameter {key:?}; it has {known:?}");
-            fields.insert(key, value);
+            ensure!(params.contains_key(key), "no parameter {key:?}; it has {known:?}");
         }
+        if let Self::Custom(custom) = self {
+            let mut custom = custom.clone();
+            custom.attributes.extend(changes);
+            return Ok(Self::Custom(custom));
+        }
+        let mut fields = self.fields();
+        fields.extend(changes);
         serde_json::from_value(Value::Object(fields)).map_err(Error::new)
     }
 }

@@ -10,7 +10,7 @@ use super::{DumpForm, Inference, Operator, Outputs, axis_index};
 use crate::{DType, Dim, Result, Signature, TensorDesc, ensure};
 
 fn int64_list(length: usize) -> Outputs {
-    smallvec![Signature { dtype: DType::I64, dims: [Dim::Known(length)].into_iter().collect() }]
+    smallvec![Signature::new(DType::I64, [Dim::Known(length)].into_iter().collect())]
 }
 
 /// A tensor's shape, as a tensor.
@@ -92,7 +92,7 @@ impl Operator for TopK {
             ensure!(k <= length, "k is {k}, but the axis has only {length} elements");
             dims[axis] = Dim::Known(k);
         }
-        Ok(smallvec![x.with_dims(dims), Signature { dtype: DType::I64, dims }])
+        Ok(smallvec![x.with_dims(dims), Signature::new(DType::I64, dims)])
     }
 
     fn dump_form(&self, _: &[Signature]) -> DumpForm {

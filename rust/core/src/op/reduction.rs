@@ -131,7 +131,7 @@ impl Operator for ArgReduce {
         let [x] = cx.exactly()?;
         let axes = self.axes(x.rank())?;
         not_empty(x, &axes)?;
-        Ok(smallvec![Signature { dtype: DType::I64, dims: reduced_dims(x, &axes, self.keepdims) }])
+        Ok(smallvec![Signature::new(DType::I64, reduced_dims(x, &axes, self.keepdims))])
     }
 
     fn dump_form(&self, _: &[Signature]) -> DumpForm {

@@ -37,6 +37,7 @@ macro_rules! with_type {
 }
 
 mod attention;
+mod custom;
 mod elementwise;
 mod matmul;
 mod movement;
@@ -44,6 +45,7 @@ mod ordering;
 mod reduction;
 
 use ar_core::device::{Lowering, Operand, TaskSpec};
+use ar_core::op::Collect;
 use ar_core::{Op, Result, TensorDesc};
 
 use crate::kernel::CpuKernel;
@@ -53,6 +55,10 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
     let mut scratch = 0;
     let is_empty = outputs.iter().all(|output| output.bytes() == 0);
     let kernel = match op {
+        Op::Custom(user) => {
+            return custom::lower(op, user.task("cpu", inputs, outputs)?, inputs, outputs);
+        }
+        Op::Collect(_) => return custom::lower(op, Collect::task(), inputs, outputs),
         _ if is_empty => CpuKernel::new(0, |_| {}),
         Op::Unary(unary) => elementwise::unary(unary.function, x),
         Op::Binary(binary) => elementwise::binary(binary.function, inputs, out),
@@ -88,6 +94,8 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
         }
         Op::TakeAlong(params) => ordering::take_along(params, inputs)?,
         Op::Scatter(params) => ordering::scatter(params, inputs)?,
+        Op::TransData(params) => custom::trans_data(params, x, out)?,
+        Op::Memcpy(_) => custom::copy_to_front(),
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
     };
     let kernel = if is_empty { kernel } else { kernel.checked(op, inputs) };
@@ -103,5 +111,5 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
 
 fn task(type_name: &'static str, input: Operand, output: Operand, kernel: CpuKernel) -> TaskSpec {
     let (inputs, outputs) = ([input].into_iter().collect(), [output].into());
-    TaskSpec { type_name, inputs, outputs, scratch: 0, tiling: 0, kernel: Box::new(kernel) }
+    TaskSpec { type_name, inputs, outputs, scratch: 0, custom: None, kernel: Box::new(kernel) }
 }

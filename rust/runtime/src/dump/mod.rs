@@ -28,6 +28,10 @@ type Active = Option<(Arc<Session>, Writers)>;
 
 static ACTIVE: PerProcess<Mutex<Active>> = PerProcess::new();
 
+pub(crate) fn is_active() -> bool {
+    lock(ACTIVE.get()).is_some()
+}
+
 /// While this lives, every launch in the process is dumped.
 pub struct Dump {
     session: Arc<Session>,

@@ -104,13 +104,18 @@ impl Builder<'_> {
             true => self.plan.shapes.op(graph, index).dump_form(&inputs),
             false => DumpForm::own(""),
         };
-        let ports = |values: &[ValueId]| -> Vec<_> {
-            values.iter().map(|&value| Port { value, node: index }).collect()
+        let ports = |node: usize, values: &[ValueId]| -> Vec<_> {
+            values.iter().map(|&value| Port { value, node }).collect()
         };
+        let finisher = graph.finisher(index);
         topology.in_tensors =
-            self.add_files(place, Side::Before, &ports(&node.inputs), form.inputs);
-        topology.out_tensors =
-            self.add_files(place, Side::After, &ports(&node.outputs), form.outputs);
+            self.add_files(place, Side::Before, &ports(index, &node.inputs), &form.inputs);
+        topology.out_tensors = self.add_files(
+            place,
+            Side::After,
+            &ports(finisher, &graph.nodes()[finisher].outputs),
+            &form.outputs,
+        );
         if let Some(params) = form.params {
             let file = (format!("{}/{PARAMS_FILE}", place.folder), format!("{params}\n"));
             (self.nodes[index].params, topology.param) = (Some(Arc::new(file)), params);

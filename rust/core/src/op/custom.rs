@@ -1,0 +1,244 @@
+//! Users' operators, and the built-in ones that serve them.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Map, Value, json};
+use smallvec::smallvec;
+
+use super::inference::has_dtype;
+use super::{DumpForm, Inference, Operator, Outputs};
+use crate::sync::lock;
+use crate::task::{Body, CustomTask, Driven, Driver, Turn};
+use crate::{DType, Dim, Dims, Error, Format, Result, Signature, TensorDesc};
+use crate::{ensure, layout, shape_from};
+
+/// One lasting copy of each distinct name, so that users' names can go wherever ours do.
+pub fn intern(name: &str) -> &'static str {
+    static NAMES: LazyLock<Mutex<HashSet<&'static str>>> = LazyLock::new(Mutex::default);
+    let mut names = lock(&NAMES);
+    let name = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+    names.insert(name);
+    name
+}
+
+pub type Attributes = Map<String, Value>;
+
+/// The user's code behind an operator. It is called while building and at setup.
+pub trait Definition: Send + Sync {
+    fn infer(&self, cx: &Inference, attributes: &Attributes) -> Result<Outputs>;
+
+    /// `device` is `cpu` or `npu`.
+    fn task(
+        &self,
+        device: &str,
+        inputs: &[TensorDesc],
+        outputs: &[TensorDesc],
+        attributes: &Attributes,
+    ) -> Result<CustomTask>;
+}
+
+#[derive(Clone)]
+pub struct Custom {
+    pub name: &'static str,
+    /// The names of the inputs that are present, and of the outputs.
+    pub ports: [Vec<&'static str>; 2],
+    /// The place of each input among all that the operator declares.
+    pub positions: Vec<usize>,
+    pub attributes: Attributes,
+    pub definition: Arc<dyn Definition>,
+}
+
+impl fmt::Debug for Custom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.name, self.attributes)
+    }
+}
+
+/// All but the user's code.
+impl Serialize for Custom {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        json!({"name": self.name, "positions": self.positions, "attributes": self.attributes})
+            .serialize(serializer)
+    }
+}
+
+impl Custom {
+    pub fn task(
+        &self,
+        device: &str,
+        inputs: &[TensorDesc],
+        outputs: &[TensorDesc],
+    ) -> Result<Arc<CustomTask>> {
+        self.definition.task(device, inputs, outputs, &self.attributes).map(Arc::new)
+    }
+}
+
+impl Operator for Custom {
+    fn type_name(&self) -> &'static str {
+        self.name
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        self.definition.infer(cx, &self.attributes)
+    }
+
+    fn dump_form(&self, _: &[Signature]) -> DumpForm {
+        // The mark tells it from an operator of ATB's that has the same name.
+        let params = json!({"custom": true, "attributes": self.attributes});
+        DumpForm::atb(self.name, &self.ports[0], &self.ports[1]).with(params)
+    }
+
+    fn takes_any_format(&self) -> bool {
+        true
+    }
+}
+
+/// The second half of the node before it, whose outputs were the shapes of its results. Those
+/// are known by now, so this copies the results to where the plan wants them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Collect {
+    pub name: String,
+    pub dtypes: Vec<DType>,
+    pub shapes: Vec<Vec<usize>>,
+}
+
+impl Collect {
+    pub fn task() -> Arc<CustomTask> {
+        Arc::new(CustomTask { body: Body::Driven(Box::new(Collecting)), ..CustomTask::nothing() })
+    }
+}
+
+struct Collecting;
+
+impl Driven for Collecting {
+    fn reads_results(&self) -> bool {
+        false
+    }
+
+    unsafe fn run(&self, turn: &Turn, stream: &mut dyn Driver) -> Result<()> {
+        let lost = || Error::new("the kernel's results are gone");
+        let all = lock(turn.results.ok_or_else(lost)?);
+        let results = all.get(&(turn.node - 1)).ok_or_else(lost)?;
+        for (result, &(address, len)) in results.iter().zip(turn.slots) {
+            ensure!(result.size() >= len, "a result has {} bytes, not {len}", result.size());
+            // SAFETY: the run holds the results, which are allocations of their own, until it ends.
+            unsafe { stream.copy(address, result.address(), len) }?;
+        }
+        Ok(())
+    }
+}
+
+impl Operator for Collect {
+    fn type_name(&self) -> &'static str {
+        "MemCopy"
+    }
+
+    fn infer(&self, _: &Inference) -> Result<Outputs> {
+        let output = |(&dtype, shape): (_, &Vec<usize>)| {
+            Ok(Signature::new(dtype, shape_from(shape.iter().copied().map(Dim::Known))?))
+        };
+        self.dtypes.iter().zip(&self.shapes).map(output).collect()
+    }
+
+    fn dump_form(&self, _: &[Signature]) -> DumpForm {
+        DumpForm::own(intern(&self.name))
+    }
+}
+
+/// The same values in another storage format. One of the two is ND.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TransData {
+    pub source: Format,
+    pub target: Format,
+}
+
+impl Operator for TransData {
+    fn type_name(&self) -> &'static str {
+        "TransData"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x] = cx.exactly()?;
+        ensure!(
+            x.format == self.source && [self.source, self.target].contains(&Format::ND),
+            "it cannot take {} from {} to {}",
+            x.format,
+            self.source,
+            self.target
+        );
+        layout::stored_desc(x.dtype, &vec![1; x.rank()], self.target)?;
+        Ok(smallvec![Signature { format: self.target, ..*x }])
+    }
+
+    fn dump_form(&self, _: &[Signature]) -> DumpForm {
+        DumpForm::own(self.type_name()).with(json!({"source": self.source, "target": self.target}))
+    }
+
+    fn is_view(&self) -> bool {
+        self.source.is_plain() && self.target.is_plain()
+    }
+
+    fn takes_any_format(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Direction {
+    HostToHost,
+    HostToDevice,
+    DeviceToHost,
+    DeviceToDevice,
+}
+
+impl Direction {
+    pub fn between(source_on_host: bool, target_on_host: bool) -> Self {
+        match (source_on_host, target_on_host) {
+            (true, true) => Self::HostToHost,
+            (true, false) => Self::HostToDevice,
+            (false, true) => Self::DeviceToHost,
+            (false, false) => Self::DeviceToDevice,
+        }
+    }
+}
+
+/// Copies the source, the last input, into a new tensor or to the front of a variable.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Memcpy {
+    pub direction: Direction,
+    pub into_variable: bool,
+}
+
+/// Refuses a copy that would not fit. It is always the whole source that is copied.
+pub fn check_capacity(source: usize, capacity: usize) -> Result<()> {
+    ensure!(source <= capacity, "the source has {source} bytes, but the target holds {capacity}");
+    Ok(())
+}
+
+impl Operator for Memcpy {
+    fn type_name(&self) -> &'static str {
+        "MemcpyAsync"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        if !self.into_variable {
+            return cx.exactly().map(|[source]| smallvec![*source]);
+        }
+        let [target, source] = cx.exactly()?;
+        has_dtype("source", source, target.dtype)?;
+        let bytes = |dims: Dims| {
+            dims.iter().try_fold(target.dtype.size(), |n, dim| n.checked_mul(dim.known()?))
+        };
+        if let (Some(source), Some(capacity)) = (bytes(source.dims), bytes(target.dims)) {
+            check_capacity(source, capacity)?;
+        }
+        Ok(smallvec![*target])
+    }
+
+    fn in_place(&self) -> &'static [usize] {
+        if self.into_variable { &[0] } else { &[] }
+    }
+}
