@@ -190,6 +190,25 @@ def test_the_kernels_allocations_are_released_even_when_they_are_refused(library
     assert late - early < 50 << 10
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ((True, "int32"), (True, "float32")),
+        ((True, "int32"), (False, "int32")),
+        ((False, "int64"), (True, "int64")),
+    ],
+)
+def test_what_the_kernel_decides_is_fixed_with_the_graph(library, before, after):
+    def infer(inputs, kind):
+        return ar.TensorSpec([ar.AtMost(6) if kind[0] else 6], kind[1])
+
+    kernel, g = ar.AICpuKernel(library, "negate_library", inputs=["x"], infer=infer), ar.Graph()
+    y = kernel(g.input("x", 6, "int32"), kind=before)
+    g.output("y", y)
+    with pytest.raises(ar.Error, match="when the graph was built, but infer now"):
+        ar.Runner(g).set_params(y, kind=after)
+
+
 def test_private_data_has_a_limit_and_attributes_need_a_reader(library, device):
     def kernel(private):
         return ar.AICpuKernel(library, "negate_library", inputs=["x"], private_data=private)

@@ -3,6 +3,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,7 +182,7 @@ def test_the_interpreter_waits_for_an_operator_at_exit(device):
 def checked(n, m):
     assert n > 0
     assert n >= 1
-    assert n <= 4096
+    assert n < 4096
     assert n % 4 == 0
     if n % 2 or n != n or n > 4096:
         raise ValueError
@@ -197,6 +198,7 @@ def checked(n, m):
         (lambda n, m: (min(n, 5), m), (None, None), (5, 3)),
         (lambda n, m: np.broadcast_shapes((n, 1), (m,)), (None, None), (8, 3)),
         (lambda n, m: (int(np.prod((n, m))),), (None,), (24,)),
+        (lambda n, m: ({16: 1, 8: 2}[n], (n - 1).bit_length()), (None, None), (2, 3)),
         (checked, (None, None), (8, 3)),
     ],
 )
@@ -233,8 +235,32 @@ def test_outputs_must_keep_the_rank_that_the_graph_was_built_on():
     op = operator(double, infer=lambda xs: ar.TensorSpec([1] * (1 + (xs[0].shape[0] > 3)), "int8"))
     g = ar.Graph()
     g.output("y", op(g.input("x", "n", "int8")))
-    with pytest.raises(ar.Error, match=r"MineOperation.*given int8\[1, 1\], expected int8\[\?\]"):
-        ar.Runner(g).setup(x=4)
+    with pytest.raises(ar.Error, match=r"MineOperation.*given int8\[1\], expected int8\[\?, \?\]"):
+        ar.Runner(g).setup(x=2)
+
+
+def test_a_call_does_not_depend_on_earlier_ones(device):
+    def squeezed(inputs):
+        return ar.TensorSpec([n for n in inputs[0].shape if n != 1], inputs[0].dtype)
+
+    weight = np.float32([2])
+    ports = ["x", ar.Port("w", value=weight)]
+    op = operator(lambda x, w, y: np.copyto(y, x.squeeze() * w), infer=squeezed, inputs=ports)
+    weight[0] = 0
+    for x in X, X[:1], X:
+        assert_same(op(x, device=device), x.squeeze() * 2)
+
+
+def test_a_queued_run_keeps_its_operator_alive(device):
+    def slowly(x, y):
+        time.sleep(0.05)
+        double(x, y)
+
+    graph = graph_of(lambda x: operator(double)(operator(slowly)(x)), X)
+    y = ar.Runner(graph, device).setup().submit(x0=X).outputs["y0"]
+    del graph
+    gc.collect()
+    assert_same(y.numpy(), X * 4)
 
 
 def reproduce(folder, *arguments):

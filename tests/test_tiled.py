@@ -154,6 +154,8 @@ def test_a_plan_writes_its_arguments_and_tiling(library, device):
             write(bytearray(100))
         with pytest.raises(ar.Error, match="read-only"):
             write(bytes(1000))
+        with pytest.raises(ar.Error, match="array of objects"):
+            write(np.zeros(1000, object))
 
 
 def test_the_count_of_inputs_is_exact(library, device):
@@ -299,6 +301,7 @@ def test_launch_limits_are_checked_at_setup(library, device, tiling, message):
         ((-1, 1), "field 'count'"),
         ((1.5, 1), "field 'count'"),
         (([1, 2], 1), "field 'count'"),
+        ((1, 1e300), "field 'scale'.*out of the range"),
     ],
 )
 def test_tiling_fields_never_wrap_or_round(library, data, message):
@@ -380,6 +383,23 @@ def test_a_kernel_that_is_dropped_releases_its_binary(library):
     gc.collect()
     assert alive() is None
     assert simulator.live().get("binaries", 0) == before
+
+
+def test_an_object_that_gives_a_hook_and_holds_the_runner_is_collected(library, device):
+    class Model:
+        def __init__(self):
+            self.runner = ar.Runner(graph_of(scaling(library, self.tile), X), device)
+            self.binding = self.runner.setup().bind(x0=X)
+
+        def tile(self, inputs, outputs):
+            return ar.Tiling(1, (inputs[0].size, 2))
+
+    model = Model()
+    assert_same(model.binding.execute()["y0"], X * 2)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 FORMATS = [

@@ -70,6 +70,7 @@ class Graph:
         self._converted: dict[tuple[int, str], int] = {}
         # What the nodes of one custom operator have in common.
         self._shared: dict[object, Any] = {}
+        self._operators: dict[int, object] = {}
 
     @property
     def inputs(self) -> dict[str, Value]:

@@ -82,7 +82,8 @@ class Runner(_native.Runner):
             raise Error(f"given a {type(graph).__name__}, expected a Graph")
         options = (bool(reuse_memory), cache_size, bool(sync_each_node))
         shortcuts = (bool(capture), bool(reuse_executors))
-        self = super().__new__(cls, graph._core, device, *options, *shortcuts)
+        owned = [*graph._operators.values()] or None
+        self = super().__new__(cls, graph._core, owned, device, *options, *shortcuts)
         self._graph = graph._core
         return self
 

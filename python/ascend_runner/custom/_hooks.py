@@ -6,16 +6,17 @@ import json
 import operator
 import reprlib
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
 from .._arrays import INT64, DType, as_contiguous
 from .._native import Error
-from ._lengths import Guesses, Unknown
+from ._lengths import NeedsLength, Unknown, stand_ins
 from .specs import AtMost, Port, TensorSpec
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ def _fill(what: str, target: Any, given: object) -> None:
         try:
             values = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
             target[...] = as_contiguous(values, target.dtype)
+            if (np.isinf(target) & np.isfinite(np.asarray(values, complex))).any():
+                raise ValueError(f"given {values!r}, which is out of the range of {target.dtype}")
         except (Error, ValueError) as error:
             raise Error(f"{what}: {error}") from None
         return
@@ -86,14 +89,29 @@ def depends_on_data(outputs: Sequence[TensorSpec]) -> bool:
     return any(dim is None or isinstance(dim, AtMost) for spec in outputs for dim in spec.shape)
 
 
-@dataclass
+def _known(length: object) -> int | str | None:
+    if length is None or isinstance(length, AtMost):
+        return None
+    return length.name if isinstance(length, Unknown) else count("an output's length", length)
+
+
 class Hooks:
-    operator: CustomOperator
-    present: tuple[bool, ...]
-    """For each declared input, whether the node has it."""
-    example: list[TensorSpec] | None = None
-    """Real inputs that stand in for dynamic ones while the graph is built."""
-    _requests: dict[object, object] = field(default_factory=dict)
+    """Those of one node."""
+
+    def __init__(
+        self,
+        operator: CustomOperator,
+        present: tuple[bool, ...],
+        requests: dict[object, object],
+        example: list[TensorSpec] | None = None,
+    ) -> None:
+        """`present` says which declared inputs the node has. `requests` is a cache that nodes may
+        share. `example` is real inputs, to stand in for dynamic ones while the graph is built.
+        """
+        # The collector cannot see through the engine, so graphs, runners and runs own the operator.
+        self.operator = cast("CustomOperator", weakref.proxy(operator))
+        self.present, self._requests, self._example = present, requests, example
+        self._deferred: list[str] | None = None
 
     def _spread(self, given: Sequence[Any]) -> list[Any]:
         remaining = iter(given)
@@ -114,28 +132,54 @@ class Hooks:
             TensorSpec(spec.shape, spec.dtype, port.format or spec.format)
             for port, spec in zip(ports, outputs, strict=True)
         ]
-        if depends_on_data(outputs):
+        deferred = [spec.dtype.name for spec in outputs] if depends_on_data(outputs) else []
+        if deferred:
             self.operator._check_data_dependent(outputs)
+        if self._deferred is None:
+            self._deferred = deferred
+        if deferred != self._deferred:
+            raise Error(
+                f"the outputs whose shapes the kernel decides were {self._deferred} when the graph "
+                f"was built, but infer now makes them {deferred}"
+            )
         return outputs
 
     def outputs(self, given: Sequence[Signature], attributes: str) -> tuple[list[Signature], bool]:
         """The results as far as they are known, and whether the kernel decides their shapes."""
-        guesses = Guesses()
 
-        def length(dim: int | str | None) -> int | Unknown:
-            return dim if isinstance(dim, int) else Unknown(dim, guesses)
+        def inputs(stand_in: Callable[[str | None], object]) -> list[TensorSpec]:
+            return [
+                TensorSpec([n if isinstance(n, int) else stand_in(n) for n in dims], dtype, format)
+                for dtype, dims, format in given
+            ]
 
-        def known(dim: object) -> int | str | None:
-            if guesses.made or dim is None or isinstance(dim, AtMost):
-                return None
-            return dim.name if isinstance(dim, Unknown) else count("an output's length", dim)
+        def described(inputs: list[TensorSpec], are_real: bool) -> tuple[list[Signature], bool]:
+            outputs = self._inferred(inputs, attributes)
+            known = _known if are_real else lambda _: None
+            signatures = [(y.dtype, tuple(map(known, y.shape)), y.format) for y in outputs]
+            return signatures, depends_on_data(outputs)
 
-        inputs = [TensorSpec([*map(length, dims)], dtype, format) for dtype, dims, format in given]
-        if self.example and any(isinstance(dim, Unknown) for x in inputs for dim in x.shape):
-            inputs, guesses.made = self.example, True
-        outputs = self._inferred(inputs, attributes)
-        signatures = [(y.dtype, tuple(map(known, y.shape)), y.format) for y in outputs]
-        return signatures, depends_on_data(outputs)
+        lengths = [n for _, dims, _ in given for n in dims]
+        if all(isinstance(n, int) for n in lengths):
+            return described(inputs(Unknown), True)
+        if self._example is not None:
+            return described(self._example, False)
+        with suppress(NeedsLength, Exception):
+            return described(inputs(Unknown), True)
+        failures = []
+        for length in stand_ins(n for n in lengths if isinstance(n, int)):
+            try:
+                return described(inputs(lambda _: length), False)  # noqa: B023
+            except Exception as error:
+                failures.append(error)
+        raise failures[0]
+
+    def kinds_of(self, inputs: Sequence[TensorSpec], attributes: str) -> object:
+        """All that a graph fixes about the outputs. If `infer` fails, building one will say why."""
+        with suppress(Exception):
+            outputs = self._inferred(inputs, attributes)
+            return depends_on_data(outputs), *((y.dtype, y.ndim, y.format) for y in outputs)
+        return None
 
     def infer(self, given: Sequence[Signature], attributes: str) -> list[Signature]:
         """The node's own outputs, which are shapes if a second node collects the results."""
@@ -145,6 +189,7 @@ class Hooks:
     def request(self, device: str, given: Sequence[Signature], attributes: str) -> object:
         """What to launch for these inputs, or None. Nodes and plans with equal inputs share it."""
         key = (device, tuple(given), attributes)
+        # The graph's own inference has just checked these inputs against this node.
         if (request := self._requests.get(key)) is not None:
             return request
         inputs = [TensorSpec(dims, dtype, format) for dtype, dims, format in given]

@@ -2,60 +2,39 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 
-class Guesses:
-    """Whether `infer` has branched on an unknown length. If so, its lengths are not trusted."""
-
-    made = False
+class NeedsLength(BaseException):
+    """`infer` has asked what only a real length can answer. Its handlers must not catch this."""
 
 
-def _derived(self: Unknown, *_: object) -> Unknown:
-    return Unknown(None, self.guesses, is_derived=True)
+def _derived(*_: object) -> Unknown:
+    return Unknown(None)
 
 
-def _compared(compare: Callable[[int, int], bool]) -> Callable[[Unknown, object], bool]:
-    """Answers so that the usual checks pass. Setup makes them again with the real lengths."""
-
-    def method(self: Unknown, other: object) -> bool:
-        if isinstance(other, Unknown) and self.name is not None and self.name == other.name:
-            return compare(0, 0)
-        self.guesses.made = True
-        is_zero = isinstance(other, int) and other == 0
-        return compare(int(is_zero and not self.is_derived), 0)
-
-    return method
+def _refused(*_: object) -> NoReturn:
+    raise NeedsLength
 
 
 class Unknown:
     """A dynamic length. Arithmetic on it gives another."""
 
-    def __init__(self, name: str | None, guesses: Guesses, is_derived: bool = False) -> None:
+    def __init__(self, name: str | None) -> None:
         self.name = name
-        self.guesses = guesses
-        self.is_derived = is_derived
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _derived
     __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = __mod__ = __rmod__ = _derived
-    __pow__ = __rpow__ = __lshift__ = __rshift__ = __and__ = __or__ = _derived
-    __ceil__ = __floor__ = __round__ = _derived
-    __lt__, __le__ = _compared(operator.lt), _compared(operator.le)
-    __gt__, __ge__ = _compared(operator.gt), _compared(operator.ge)
-    __eq__: Any = _compared(operator.eq)
-    __hash__ = object.__hash__
+    __pow__ = __rpow__ = __lshift__ = __rshift__ = __ceil__ = __floor__ = __round__ = _derived
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = _refused
+    __hash__: Any = _refused
 
-    def __divmod__(self, other: object) -> tuple[Unknown, Unknown]:
-        return _derived(self), _derived(self)
+    def __eq__(self, other: object) -> bool:
+        is_same = isinstance(other, Unknown) and self.name is not None and self.name == other.name
+        return is_same or _refused()
 
-    def __bool__(self) -> bool:
-        return bool(self != 0)
 
-    def __index__(self) -> int:
-        self.guesses.made = True
-        return 1
-
-    def __repr__(self) -> str:
-        return self.name or "?"
+def stand_ins(known: Iterable[int]) -> list[int]:
+    """Lengths to try in place of the dynamic ones, until `infer` accepts one."""
+    return list(dict.fromkeys([64, *known, *(1 << power for power in range(21)), *range(1, 64)]))

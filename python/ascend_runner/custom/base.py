@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import json
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +27,15 @@ def _as_tensor(given: object, port: Port) -> Any:
         return given
     array = as_contiguous(given, next(iter(port.dtypes), None))
     return array if isinstance(array, np.ndarray) else _native.from_dlpack(array).numpy()
+
+
+def _as_json(attributes: dict[str, Any]) -> str:
+    def check(digits: str) -> None:
+        if not -(1 << 63) <= int(digits) < 1 << 64:
+            raise Error(f"given the attribute {digits}, expected an integer of at most 64 bits")
+
+    json.loads(text := to_json(attributes), parse_int=check)
+    return text
 
 
 def _spec_of(given: Any) -> TensorSpec:
@@ -103,11 +112,11 @@ class CustomOperator(_native.Callable):
         graph = next((x.graph for x in given if isinstance(x, Value)), None)
         try:
             if graph is None:
-                runner, inputs = self._runner_for(given, device, to_json(attrs))
+                runner, inputs = self._runner_for(given, device, _as_json(attrs))
             elif device is not None or out is not None:
                 raise Error("a node takes neither device nor out; its runner decides those")
             else:
-                results = self._add_to(graph, self._match(given), to_json(attrs))
+                results = self._add_to(graph, self._match(given), _as_json(attrs))
                 return results[0] if len(results) == 1 else tuple(results)
         except Error as error:
             if line not in str(error):
@@ -137,16 +146,23 @@ class CustomOperator(_native.Callable):
         device = device or next(
             (x.device for x in tensors.values() if isinstance(x, Tensor)), "cpu"
         )
-        kinds = tuple((index, x.dtype, x.ndim, x.format) for index, x in specs.items())
+        example = []
+        for index, (port, x) in enumerate(matched):
+            if x is not None:
+                spec = specs.get(index) or _spec_of(x)
+                port.check_dtype("input", spec.dtype)
+                example.append(TensorSpec(spec.shape, spec.dtype, port.format or "ND"))
+        hooks = Hooks(self, tuple(x is not None for _, x in matched), {})
         names = {index: matched[index][0].name for index in tensors}
-        key = (repr(device), attributes, len(matched), kinds)
+        kinds = tuple((index, x.dtype, x.ndim, x.format) for index, x in specs.items())
+        key = (repr(device), attributes, len(matched), kinds, hooks.kinds_of(example, attributes))
         if (runner := self._runners.get(key)) is None:
             graph = Graph(self._type_name())
             for index, spec in specs.items():
                 dims = [f"{names[index]}.{axis}" for axis in range(spec.ndim)]
                 value = graph.input(names[index], dims, spec.dtype, format=spec.format)
                 matched[index] = (matched[index][0], value)
-            results = self._add_to(graph, matched, attributes, specs)
+            results = self._add_to(graph, matched, attributes, example)
             ports = self._output_ports() or [Port(str(n)) for n in range(len(results))]
             for port, result in zip(ports, results, strict=True):
                 graph.output(port.name, result)
@@ -160,7 +176,7 @@ class CustomOperator(_native.Callable):
         graph: Graph,
         matched: Sequence[tuple[Port, Any]],
         attributes: str,
-        example: dict[int, TensorSpec] | None = None,
+        example: list[TensorSpec] | None = None,
     ) -> list[Value]:
         values = {
             index: self._value_for(graph, port, x)
@@ -169,13 +185,8 @@ class CustomOperator(_native.Callable):
         }
         present = tuple(x is not None for _, x in matched)
         signatures = [(x.dtype, x.shape, x.format) for x in values.values()]
-        if example is None:
-            hooks = graph._shared.setdefault((id(self), present), Hooks(self, present))
-        else:
-            shapes = [example[at].shape if at in example else x.shape for at, x in values.items()]
-            specs = [TensorSpec(s, d, f) for s, (d, _, f) in zip(shapes, signatures, strict=True)]
-            # The operator owns that runner, and the collector cannot see through the engine.
-            hooks = Hooks(cast(CustomOperator, weakref.proxy(self)), present, specs)
+        hooks = Hooks(self, present, graph._shared.setdefault((id(self), present), {}), example)
+        graph._operators[id(self)] = self
         inputs = [] if self.inputs is None else [matched[index][0].name for index in values]
         ports = [inputs, [port.name for port in self._output_ports()]]
         outputs = graph._apply_custom(self._type_name(), ports, values, attributes, hooks)
@@ -198,7 +209,7 @@ class CustomOperator(_native.Callable):
     def _value_for(self, graph: Graph, port: Port, given: Any) -> Value:
         if port.value is not None:
             if port not in graph._shared:
-                graph._shared[port] = graph._literal(_as_tensor(given, port))
+                graph._shared[port] = graph._literal(given)
             given = graph._shared[port]
         value = given if isinstance(given, Value) else graph._literal(_as_tensor(given, port))
         port.check_dtype("input", value.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _native
-from .._arrays import DType, as_dtype
+from .._arrays import DType, as_contiguous, as_dtype
 from .._native import Error
 
 
@@ -36,7 +36,12 @@ class Port:
     optional: bool = False
     """An input that may be `None` or left out, and then takes no slot."""
     value: ArrayLike | None = None
-    """Makes it a constant input, which callers leave out."""
+    """Makes it a constant input, which callers leave out. It is copied."""
+
+    def __post_init__(self) -> None:
+        if self.value is not None:
+            array = as_contiguous(self.value, next(iter(self.dtypes), None))
+            object.__setattr__(self, "value", _native.tensor(array).numpy())
 
     @property
     def dtypes(self) -> list[DType]:
@@ -79,7 +84,7 @@ class TensorSpec:
     def __init__(self, shape: Sequence[Any] | int, dtype: DTypeLike, format: str = "ND") -> None:
         object.__setattr__(self, "shape", tuple(shape) if np.iterable(shape) else (shape,))
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        object.__setattr__(self, "format", format)
+        object.__setattr__(self, "format", str(format).upper())
 
     @property
     def ndim(self) -> int:

@@ -31,6 +31,17 @@ impl Binary {
     }
 }
 
+/// A graph's custom operators, if it has any. Hooks refer to them weakly, so whatever may yet call
+/// one holds this, where the garbage collector can see it.
+#[derive(Default)]
+pub struct Operators(pub Option<Py<PyAny>>);
+
+impl Operators {
+    pub fn clone_ref(&self, py: Python) -> Self {
+        Self(self.0.as_ref().map(|list| list.clone_ref(py)))
+    }
+}
+
 /// An `ascend_runner.custom._hooks.Hooks`.
 pub struct Hooks(pub Py<PyAny>);
 

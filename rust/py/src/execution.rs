@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ar_core::device::Device;
+use ar_core::device::{Device, Lifeline};
 use ar_core::{DType, Graph, TensorDesc, bail, ensure};
 use ar_runtime::{Execution, Host, Plan, Runner};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::{self, Object, by_port};
 use crate::array::{HostArray, copy_to_numpy, into_numpy};
+use crate::custom::Operators;
 use crate::error::{Failure, Result};
 use crate::log;
 use crate::tensor::Tensor;
@@ -124,11 +126,17 @@ impl Request {
         self.inputs.iter().map(|input| *input.desc()).collect()
     }
 
-    pub fn bind(self, py: Python, runner: &Arc<Runner>, plan: &Arc<Plan>) -> Result<Binding> {
+    pub fn bind(
+        self,
+        py: Python,
+        runner: &Arc<Runner>,
+        plan: &Arc<Plan>,
+        operators: &Operators,
+    ) -> Result<Binding> {
         let Self { inputs, mut outputs, workspace, delivery } = self;
         let output = |index: usize| outputs.get_mut(index)?.take();
         let binding = py.detach(|| runner.bind(plan, inputs, output, workspace))?;
-        Ok(Binding { binding, delivery: Arc::new(delivery) })
+        Ok(Binding { binding, delivery: Arc::new(delivery), operators: operators.clone_ref(py) })
     }
 }
 
@@ -138,12 +146,14 @@ type ToNumpy = for<'py> fn(Python<'py>, &ar_runtime::Tensor) -> Result<Object<'p
 #[pyclass(frozen, module = "ascend_runner")]
 pub struct Binding {
     binding: Arc<ar_runtime::Binding>,
+    operators: Operators,
     delivery: Arc<Delivery>,
 }
 
 /// Logs each segment, and keeps the waits between segments open to Ctrl-C.
 struct Caller {
     traces: bool,
+    operators: Option<Lifeline>,
     /// The exception behind the error that stopped the launch.
     raised: Option<Failure>,
 }
@@ -156,6 +166,10 @@ impl Caller {
 }
 
 impl Host for Caller {
+    fn lifeline(&self) -> Option<Lifeline> {
+        self.operators.clone()
+    }
+
     fn launching(&mut self, binding: &ar_runtime::Binding) -> ar_core::Result<()> {
         if !self.traces {
             return Ok(());
@@ -217,7 +231,9 @@ impl Delivery {
 
 impl Binding {
     fn launch(&self, py: Python, will_wait: bool) -> Result<Execution> {
-        let mut caller = Caller { traces: log::is_enabled(py, log::DEBUG)?, raised: None };
+        let operators = self.operators.clone_ref(py).0.map(|list| Arc::new(list) as Lifeline);
+        let mut caller =
+            Caller { traces: log::is_enabled(py, log::DEBUG)?, operators, raised: None };
         let launched = py.detach(|| self.binding.launch(will_wait, &mut caller));
         launched.map_err(|error| caller.raised.unwrap_or(error.into()))
     }
@@ -236,6 +252,10 @@ impl Binding {
 
 #[pymethods]
 impl Binding {
+    fn __traverse__(&self, visit: PyVisit) -> std::result::Result<(), PyTraverseError> {
+        visit.call(&self.operators.0)
+    }
+
     /// The tensors that each launch writes.
     #[getter]
     fn outputs<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {

@@ -3,12 +3,15 @@ use std::sync::Arc;
 
 use ar_core::graph::Port;
 use ar_core::program;
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PySlice, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::{Object, extract, unexpected};
 use crate::array::{HostArray, to_numpy_dtype};
+use crate::custom::Operators;
 use crate::error::Result;
 use crate::execution::{Arrays, Binding, Request, Run};
 
@@ -17,6 +20,7 @@ use crate::execution::{Arrays, Binding, Request, Run};
 pub struct Plan {
     pub runner: Arc<ar_runtime::Runner>,
     pub plan: Arc<ar_runtime::Plan>,
+    operators: Operators,
     tasks: PyOnceLock<Py<PyTuple>>,
 }
 
@@ -26,6 +30,9 @@ pub fn fill(
     write: impl FnOnce(&mut [u8]) -> ar_core::Result<()> + Send,
 ) -> Result<()> {
     let py = buffer.py();
+    let holds_objects =
+        buffer.cast::<PyUntypedArray>().is_ok_and(|array| array.dtype().has_object());
+    ar_core::ensure!(!holds_objects, "buffer: given an array of objects, expected one of numbers");
     let as_array = || py.import("numpy")?.call_method1("frombuffer", (buffer, "uint8"));
     let array = as_array()
         .map_err(|_| unexpected(buffer, "buffer", "a bytearray or a contiguous array"))?;
@@ -34,8 +41,12 @@ pub fn fill(
 }
 
 impl Plan {
-    pub fn new(runner: Arc<ar_runtime::Runner>, plan: Arc<ar_runtime::Plan>) -> Self {
-        Self { runner, plan, tasks: PyOnceLock::new() }
+    pub fn new(
+        runner: Arc<ar_runtime::Runner>,
+        plan: Arc<ar_runtime::Plan>,
+        operators: Operators,
+    ) -> Self {
+        Self { runner, plan, operators, tasks: PyOnceLock::new() }
     }
 
     fn bound<'py>(
@@ -48,7 +59,7 @@ impl Plan {
         let graph = self.plan.graph();
         Request::read(py, &self.runner, graph, inputs, named, arrays)?
             .with_memory(&self.runner, graph, outputs, workspace)?
-            .bind(py, &self.runner, &self.plan)
+            .bind(py, &self.runner, &self.plan, &self.operators)
     }
 
     fn describe<'py>(&self, py: Python<'py>, ports: &[Port]) -> PyResult<Bound<'py, PyDict>> {
@@ -69,6 +80,10 @@ impl Plan {
 
 #[pymethods]
 impl Plan {
+    fn __traverse__(&self, visit: PyVisit) -> std::result::Result<(), PyTraverseError> {
+        visit.call(&self.operators.0)
+    }
+
     /// Bytes of scratch memory for each stream.
     #[getter]
     fn stream_sizes(&self) -> Vec<usize> {

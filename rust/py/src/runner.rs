@@ -7,9 +7,11 @@ use ar_plan::Reuse;
 use ar_runtime::{Counter, Options};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::{self, Object, by_port, extract};
 use crate::array::HostArray;
+use crate::custom::Operators;
 use crate::error::Result;
 use crate::execution::{Arrays, Request};
 use crate::graph::Graph;
@@ -19,7 +21,7 @@ use crate::{device, log};
 
 /// The part of `ascend_runner.Runner` that every call goes through.
 #[pyclass(frozen, subclass, module = "ascend_runner._native")]
-pub struct Runner(Arc<ar_runtime::Runner>);
+pub struct Runner(Arc<ar_runtime::Runner>, Operators);
 
 /// Name, id path, dump folder, source line, stream, and parameters as JSON.
 type NodeFacts = (String, String, String, String, usize, String);
@@ -61,8 +63,10 @@ fn describe(graph: &ar_core::Graph, port: &Port, given: Option<Object>) -> Resul
 #[pymethods]
 impl Runner {
     #[new]
+    #[expect(clippy::too_many_arguments)]
     fn new(
         graph: PyRef<Graph>,
+        operators: Option<Py<PyAny>>,
         device: &Object,
         reuse_memory: bool,
         cache_size: &Object,
@@ -80,7 +84,11 @@ impl Runner {
         let (py, graph, device) = (graph.py(), graph.graph.clone(), device::open(Some(device))?);
         let runner = py.detach(|| ar_runtime::Runner::new(graph, device, options))?;
         log::write(py, log::WARNING, &runner, || runner.device().take_notes())?;
-        Ok(Self(runner))
+        Ok(Self(runner, Operators(operators)))
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> std::result::Result<(), PyTraverseError> {
+        visit.call(&self.1.0)
     }
 
     /// Plan if need be, run, and return the outputs by name.
@@ -93,7 +101,7 @@ impl Runner {
     ) -> Result<Bound<'py, PyDict>> {
         let request = Request::read(py, &self.0, &self.0.graph(), inputs, named, Arrays::Borrowed)?;
         let plan = self.plan_for(py, &request.input_descs())?;
-        request.bind(py, &self.0, &plan)?.execute_once(py)
+        request.bind(py, &self.0, &plan, &self.1)?.execute_once(py)
     }
 
     /// Plan for these input shapes (or example arrays). Nothing runs on the device.
@@ -111,7 +119,7 @@ impl Runner {
                 .map_err(|error| error.within(py, format_args!("input {:?}", port.name)))
         });
         let plan = self.plan_for(py, &descs.collect::<Result<Vec<_>>>()?)?;
-        Ok(Plan::new(self.0.clone(), plan))
+        Ok(Plan::new(self.0.clone(), plan, self.1.clone_ref(py)))
     }
 
     /// As ATB forms it, such as `BlockRunner_0`.
