@@ -15,7 +15,7 @@ fn writing(c: &mut Criterion) {
         let (desc, payload) = (TensorDesc::new(DType::U8, &[bytes]).unwrap(), vec![7; bytes]);
         group.throughput(Throughput::Bytes(bytes as u64));
         group.bench_function(BenchmarkId::new("binfile", bytes), |b| {
-            let save = |()| binfile::save(&path, &desc, &payload).unwrap();
+            let save = |()| binfile::save(&path, &(&desc).into(), &payload).unwrap();
             b.iter_batched(remove, save, BatchSize::PerIteration);
         });
         group.bench_function(BenchmarkId::new("plain", bytes), |b| {

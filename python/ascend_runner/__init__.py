@@ -14,7 +14,9 @@ from ._native import (
     from_dlpack,
     tensor,
 )
-from .binfile import StoredTensor, load, save
+from .binfile import Statistics, StoredTensor, load, save, to_format
+from .comparison import ComparedTensor, Comparison, compare
+from .conversion import convert
 from .custom import (
     AICpuKernel,
     AtMost,
@@ -35,16 +37,21 @@ from .onnx_import import from_onnx
 from .profiling import Profile, TaskRecord, profile
 from .reproducer import Reproducer
 from .runner import Node, Runner, Stats
+from .stored_dump import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
 from .value import Value
 
 __all__ = [
     "AICpuKernel",
     "AtMost",
     "Binding",
+    "ComparedTensor",
+    "Comparison",
     "CustomOperator",
     "Decoder",
     "Diagnosis",
     "Dump",
+    "DumpedOperator",
+    "DumpedTensor",
     "Error",
     "Generation",
     "Graph",
@@ -56,7 +63,9 @@ __all__ = [
     "Reproducer",
     "Run",
     "Runner",
+    "Statistics",
     "Stats",
+    "StoredDump",
     "StoredTensor",
     "Task",
     "TaskRecord",
@@ -67,6 +76,8 @@ __all__ = [
     "UnsupportedError",
     "Value",
     "__version__",
+    "compare",
+    "convert",
     "copy",
     "doctor",
     "dump",
@@ -76,9 +87,12 @@ __all__ = [
     "generate",
     "include_dir",
     "load",
+    "load_op",
     "memory",
+    "open_dump",
     "ops",
     "profile",
     "save",
     "tensor",
+    "to_format",
 ]

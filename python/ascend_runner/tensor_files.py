@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, is_bfloat16
+from ._arrays import Array, as_dtype, is_bfloat16
 from ._native import Error
 from .binfile import load
 
@@ -22,13 +22,23 @@ def _read(path: Path) -> Array | dict[str, Array]:
         stored = load(path)
         if stored.format not in ("ND", "NCHW", "NHWC"):
             raise Error(f"{path}: given the format {stored.format}, expected ND")
-        return stored.array
+        return stored.logical()
     if suffix not in (".npy", ".npz"):
         raise Error(f"given {str(path)!r}, expected a .npy, .npz or .bin file")
+    return read_numpy(path)
+
+
+def read_numpy(path: Path) -> Array | dict[str, Array]:
     try:
         with path.open("rb") as file:
             loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+            if not isinstance(loaded, np.ndarray):
+                return dict(loaded)
+            # `convert` widens a type that NumPy's files lack, and names it in a second array.
+            if file.peek(6).startswith(b"\x93NUMPY") and (name := np.load(file)).dtype.kind == "U":
+                return loaded.astype(as_dtype(str(name)))
+            # This is what `numpy.save` makes of bfloat16.
+            return loaded.view(as_dtype("bfloat16")) if loaded.dtype == "V2" else loaded
     except _UNREADABLE as error:
         raise Error(f"{path} cannot be read as NumPy data: {error}") from None
 

@@ -1,8 +1,6 @@
-"""The `ascend-runner` command. Results go to standard output, and messages to standard error."""
+"""The commands that run models."""
 
 import json
-import os
-import sys
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -12,27 +10,8 @@ import click
 
 import ascend_runner as ar
 
-from .tensor_files import read_inputs, write_outputs
-
-FAULT_FOUND = 1
-NOT_DONE = 2
-INTERRUPTED = 130
-
-
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            # click would exit with 1, which here means that a fault was found.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return NOT_DONE
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(ar.__version__, prog_name="ascend-runner")
-def commands() -> None:
-    """Run operator graphs for Huawei Ascend NPUs, and find the operator that went wrong."""
+from ..tensor_files import read_inputs, write_outputs
+from .group import FAULT_FOUND, NOT_DONE, commands
 
 
 @commands.command()
@@ -199,18 +178,3 @@ def doctor(device: str, as_json: bool) -> int:
     if verdicts & {"differs", "failed"}:
         return FAULT_FOUND
     return NOT_DONE if diagnosis.problem or "refused" in verdicts else 0
-
-
-def main() -> None:
-    try:
-        status = commands.main(prog_name="ascend-runner", standalone_mode=False)
-    except click.ClickException as error:
-        error.show()
-        status = NOT_DONE
-    except click.Abort:
-        status = INTERRUPTED
-    except (ar.Error, OSError, UnicodeError, MemoryError) as error:
-        for line in (str(error) or type(error).__name__, *getattr(error, "__notes__", ())):
-            click.echo(f"error: {line}", err=True)
-        status = NOT_DONE
-    sys.exit(status)

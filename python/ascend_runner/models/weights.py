@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays import Array, DType, as_dtype
 from .._native import Error, UnsupportedError
-from .files import ModelFiles, read_json, require
+from .files import ModelFiles, read_json
 
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
@@ -18,13 +18,15 @@ class Weights:
     def __init__(self, files: ModelFiles, dtype: DType) -> None:
         self._model, self._dtype = files.name, dtype
         self._shard_of: dict[str, Any] = {}
-        safetensors = require("safetensors")
+        import safetensors
+
         for path in _shard_paths(files):
             try:
                 shard = safetensors.safe_open(path, framework="numpy")
             except (OSError, safetensors.SafetensorError) as error:
                 raise Error(f"cannot read {path}: {error}") from None
-            self._shard_of.update(dict.fromkeys(shard.keys(), shard))
+            names = shard.keys()  # type: ignore[no-untyped-call]
+            self._shard_of.update(dict.fromkeys(names, shard))
         self._unused = set(self._shard_of)
 
     def __contains__(self, name: str) -> bool:

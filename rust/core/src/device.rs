@@ -176,12 +176,16 @@ pub enum Pace {
     NodeByNode,
 }
 
+/// Whatever has to last as long as a run, besides its memory.
+pub type Lifeline = Arc<dyn Any + Send + Sync>;
+
 pub struct Launch {
     pub bound: Arc<dyn Bound>,
     pub after: Vec<Dependency>,
     pub observer: Option<Box<dyn Observer>>,
     pub profiler: Option<Box<dyn Profiler>>,
     pub pace: Pace,
+    pub lifeline: Option<Lifeline>,
     /// Shared by the segments of one run, if it has several.
     pub results: Option<Arc<Results>>,
 }
@@ -252,7 +256,7 @@ pub trait Run: Any + Send + Sync {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Side {
     Before,
     After,

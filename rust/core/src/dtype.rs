@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 macro_rules! dtypes {
-    ($($variant:ident: $name:literal, $size:literal, $code:literal, $dump:literal, $ge:literal;)+) => {
+    ($($variant:ident: $name:literal, $size:literal, $code:literal, $dump:literal, $ge:literal, $ge_code:literal;)+) => {
         /// An element type that has a NumPy counterpart.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum DType {
@@ -31,6 +31,11 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $code,)+ }
             }
 
+            /// The number in GE's dump files, which differs.
+            pub fn ge_code(self) -> i32 {
+                match self { $(Self::$variant => $ge_code,)+ }
+            }
+
             /// The spelling in `statistic.csv`.
             pub fn dump_name(self) -> &'static str {
                 match self { $(Self::$variant => $dump,)+ }
@@ -45,24 +50,24 @@ macro_rules! dtypes {
 }
 
 dtypes! {
-    F32: "float32", 4, 0, "float", "DT_FLOAT";
-    F16: "float16", 2, 1, "float16", "DT_FLOAT16";
-    BF16: "bfloat16", 2, 27, "bf16", "DT_BF16";
-    F64: "float64", 8, 11, "double", "DT_DOUBLE";
-    I8: "int8", 1, 2, "int8", "DT_INT8";
-    I16: "int16", 2, 6, "int16", "DT_INT16";
-    I32: "int32", 4, 3, "int32", "DT_INT32";
-    I64: "int64", 8, 9, "int64", "DT_INT64";
-    U8: "uint8", 1, 4, "uint8", "DT_UINT8";
-    U16: "uint16", 2, 7, "uint16", "DT_UINT16";
-    U32: "uint32", 4, 8, "uint32", "DT_UINT32";
-    U64: "uint64", 8, 10, "uint64", "DT_UINT64";
-    Bool: "bool", 1, 12, "bool", "DT_BOOL";
-    C64: "complex64", 8, 16, "complex64", "DT_COMPLEX64";
-    C128: "complex128", 16, 17, "complex128", "DT_COMPLEX128";
-    F8E5M2: "float8_e5m2", 1, 35, "float8_e5m2", "DT_FLOAT8_E5M2";
-    F8E4M3: "float8_e4m3fn", 1, 36, "float8_e4m3fn", "DT_FLOAT8_E4M3FN";
-    F8E8M0: "float8_e8m0fnu", 1, 37, "float8_e8m0", "DT_FLOAT8_E8M0";
+    F32: "float32", 4, 0, "float", "DT_FLOAT", 1;
+    F16: "float16", 2, 1, "float16", "DT_FLOAT16", 2;
+    BF16: "bfloat16", 2, 27, "bf16", "DT_BF16", 27;
+    F64: "float64", 8, 11, "double", "DT_DOUBLE", 12;
+    I8: "int8", 1, 2, "int8", "DT_INT8", 3;
+    I16: "int16", 2, 6, "int16", "DT_INT16", 5;
+    I32: "int32", 4, 3, "int32", "DT_INT32", 7;
+    I64: "int64", 8, 9, "int64", "DT_INT64", 8;
+    U8: "uint8", 1, 4, "uint8", "DT_UINT8", 4;
+    U16: "uint16", 2, 7, "uint16", "DT_UINT16", 6;
+    U32: "uint32", 4, 8, "uint32", "DT_UINT32", 9;
+    U64: "uint64", 8, 10, "uint64", "DT_UINT64", 10;
+    Bool: "bool", 1, 12, "bool", "DT_BOOL", 11;
+    C64: "complex64", 8, 16, "complex64", "DT_COMPLEX64", 16;
+    C128: "complex128", 16, 17, "complex128", "DT_COMPLEX128", 17;
+    F8E5M2: "float8_e5m2", 1, 35, "float8_e5m2", "DT_FLOAT8_E5M2", 34;
+    F8E4M3: "float8_e4m3fn", 1, 36, "float8_e4m3fn", "DT_FLOAT8_E4M3FN", 35;
+    F8E8M0: "float8_e8m0fnu", 1, 37, "float8_e8m0", "DT_FLOAT8_E8M0", 36;
 }
 
 impl DType {

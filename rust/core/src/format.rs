@@ -35,6 +35,9 @@ const NAMES: &[(i32, &str)] = &[
 ];
 
 impl Format {
+    pub const NHWC: Self = Self(1);
+    pub const HWCN: Self = Self(16);
+    pub const NDHWC: Self = Self(27);
     pub const ND: Self = Self(2);
     pub const NC1HWC0: Self = Self(3);
     pub const FRACTAL_Z: Self = Self(4);

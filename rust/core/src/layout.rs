@@ -124,7 +124,16 @@ pub struct Part {
     pub stored: (usize, Shape),
 }
 
+/// How to fetch a box of a tensor: `span` elements from each of `starts`, put end to end.
+pub struct Window {
+    pub starts: Vec<usize>,
+    pub span: usize,
+    /// Where the box's elements then are.
+    pub layout: Layout,
+}
+
 /// Where each logical element of a tensor is stored.
+#[derive(Clone)]
 pub struct Layout {
     axes: Vec<Axis>,
     logical: TensorDesc,
@@ -156,6 +165,50 @@ impl Layout {
     /// The row-major tensor.
     pub fn logical(&self) -> &TensorDesc {
         &self.logical
+    }
+
+    /// With its axes in another order. A blocked axis must not come second to last.
+    pub fn permuted(&self, order: &[usize]) -> Result<Self> {
+        let shape: Shape = order.iter().map(|&axis| self.logical.shape()[axis]).collect();
+        let axes = order.iter().map(|&axis| self.axes[axis]).collect();
+        Ok(Self { axes, logical: TensorDesc::new(self.logical.dtype(), &shape)? })
+    }
+
+    /// Whether the stored order is the logical one.
+    pub fn is_row_major(&self) -> bool {
+        let shape = self.logical.shape();
+        let mut axes = self.axes.iter().zip(row_major(shape, 1)).zip(shape);
+        axes.all(|((own, plain), &length)| {
+            length == 1 || (own.block, own.outer) == (1, plain.outer)
+        })
+    }
+
+    /// What a window's origin has to be a multiple of, along `axis`.
+    pub fn grain(&self, axis: usize) -> usize {
+        self.axes[axis].block
+    }
+
+    /// For a box that lies inside the tensor and is not empty.
+    pub fn window(&self, origin: &[usize], extent: &[usize]) -> Result<Window> {
+        /// Reading over a gap of this many elements costs less than another read would.
+        const SMALL_GAP: usize = 64;
+        let mut axes = self.axes.clone();
+        let mut starts = vec![axes.iter().zip(origin).map(|(axis, &at)| axis.offset(at)).sum()];
+        let mut span = axes.iter().map(|axis| axis.block).max().unwrap_or(1);
+        let mut order: Vec<_> = axes.iter_mut().zip(extent).collect();
+        order.sort_by_key(|(axis, _)| axis.outer);
+        for (axis, &length) in order {
+            let (count, step) = (length.div_ceil(axis.block), axis.outer);
+            if starts.len() == 1 && step <= SMALL_GAP.max(span) {
+                span += (count - 1) * step;
+            } else {
+                axis.outer = span * starts.len();
+                starts =
+                    (0..count).flat_map(|at| starts.iter().map(move |s| s + at * step)).collect();
+            }
+        }
+        let logical = TensorDesc::new(self.logical.dtype(), extent)?;
+        Ok(Window { starts, span, layout: Self { axes, logical } })
     }
 
     pub fn read(&self, stored: &[u8], logical: &mut [u8]) {
@@ -208,6 +261,8 @@ impl Layout {
         let mut last = self.axes.iter().copied().zip(shape.iter().copied()).rev();
         let ((columns, width), (rows, height)) =
             (last.next().unwrap_or(single), last.next().unwrap_or(single));
+        let is_dense = (columns.block, columns.outer) == (1, 1);
+        let columns = if is_dense { Axis::blocked(1, width, 0) } else { columns };
         for matrix in 0..shape[..outer].iter().product() {
             let (mut rest, mut origin) = (matrix, 0);
             for (axis, length) in self.axes.iter().zip(&shape[..outer]).rev() {

@@ -6,6 +6,8 @@ use ar_core::DType;
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+use crate::stored::Figures;
+
 #[derive(Clone, Copy, Debug)]
 enum Extremes {
     /// NaN only if every element is.
@@ -73,6 +75,15 @@ impl Statistics {
         let ends = values.clone().max().zip(values.min());
         let extremes = ends.map(|(max, min)| Extremes::Integer(max.into(), min.into()));
         Self { extremes, ..Self::of_floats(bytes, |x: T| x.into() as f64) }
+    }
+
+    /// The figures, and for integers the exact max and min.
+    pub fn figures(&self) -> Option<(Figures, Option<[i128; 2]>)> {
+        let (max, min, exact) = match self.extremes? {
+            Extremes::Float(max, min) => (max, min, None),
+            Extremes::Integer(max, min) => (max as f64, min as f64, Some([max, min])),
+        };
+        Some(([max, min, self.sum / self.count as f64, self.sum_of_squares.sqrt()], exact))
     }
 
     /// The figures of two pieces of one tensor, together.

@@ -5,6 +5,7 @@
 //! depend on the number of threads.
 
 pub mod attention;
+pub mod difference;
 mod element;
 pub mod elementwise;
 pub mod matmul;

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use ar_core::sync::lock;
-use ar_core::{Error, TensorDesc, layout};
+use ar_core::{Error, layout};
 use ar_formats::binfile;
 use pyo3::prelude::*;
 
@@ -11,33 +11,31 @@ use crate::array::{HostArray, array_of};
 use crate::error::Result;
 use crate::tensor::format_named;
 
-fn path_of(given: &Object) -> Result<PathBuf> {
+pub fn path_of(given: &Object) -> Result<PathBuf> {
     extract(given, "path", "a str or a path")
 }
 
-fn stored_desc(array: &HostArray, format: &Object) -> Result<TensorDesc> {
-    Ok(array.desc.in_format(format_named(format)?, None))
-}
-
 #[pyfunction]
-pub fn save(path: &Object, value: &Object, format: &Object) -> Result<()> {
+pub fn save(
+    path: &Object,
+    value: &Object,
+    format: &Object,
+    logical_shape: Option<&Object>,
+) -> Result<()> {
     let (py, path) = (path.py(), path_of(path)?);
     let array = HostArray::read(value, None)
         .map_err(|e| e.within(py, format_args!("cannot write {}", path.display())))?;
-    let desc = stored_desc(&array, format)?;
-    Ok(py.detach(|| binfile::save(&path, &desc, array.bytes()))?)
+    let logical = logical_shape.map(|shape| arguments::shape(shape, "shape")).transpose()?;
+    let desc = array.desc.in_format(format_named(format)?, logical);
+    Ok(py.detach(|| binfile::save(&path, &(&desc).into(), array.bytes()))?)
 }
 
-/// The array in its stored shape, the name of its format, and its logical shape if the file has it.
 #[pyfunction]
-pub fn load<'py>(path: &Object<'py>) -> Result<(Object<'py>, String, Option<Vec<usize>>)> {
-    let (py, path) = (path.py(), path_of(path)?);
-    let (desc, bytes) = py.detach(|| binfile::load(&path))?;
-    Ok((
-        array_of(py, &desc, bytes)?,
-        desc.format().to_string(),
-        desc.logical_shape().map(<[_]>::to_vec),
-    ))
+pub fn to_stored<'py>(logical: &Object<'py>, format: &Object) -> Result<Object<'py>> {
+    let (py, array, format) =
+        (logical.py(), HostArray::read(logical, None)?, format_named(format)?);
+    let (stored, bytes) = py.detach(|| layout::to_stored(&array.desc, array.bytes(), format))?;
+    array_of(py, &stored, bytes)
 }
 
 #[pyfunction]
@@ -47,7 +45,7 @@ pub fn to_logical<'py>(
     shape: Option<&Object>,
 ) -> Result<Object<'py>> {
     let (py, array) = (stored.py(), HostArray::read(stored, None)?);
-    let desc = stored_desc(&array, format)?;
+    let desc = array.desc.in_format(format_named(format)?, None);
     let shape = shape.map(|shape| arguments::shape(shape, "shape")).transpose()?;
     let (logical, bytes) =
         py.detach(|| layout::to_logical(&desc, array.bytes(), shape.as_deref()))?;

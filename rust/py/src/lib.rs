@@ -1,6 +1,7 @@
 //! `ascend_runner._native`. The GIL is released for all work and waiting. A stream thread takes it
 //! only to run an operator that is written in Python.
 
+mod analysis;
 mod arguments;
 mod array;
 mod custom;
@@ -16,6 +17,7 @@ mod memory;
 mod plan;
 mod profile;
 mod runner;
+mod stored;
 mod tensor;
 
 use pyo3::prelude::*;
@@ -24,17 +26,19 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        analysis::Comparison,
         custom::{Binary, stored_shape},
         device::{drain, inspect_npu},
         direct::Callable,
         error::{Error, UnsupportedError},
         execution::{Binding, Run},
-        files::{Dump, load, save, to_logical},
+        files::{Dump, save, to_logical, to_stored},
         graph::Graph,
         memory::{align, pack, stream_offsets},
         plan::{Plan, Task},
         profile::Profile,
         runner::Runner,
+        stored::{Record, load, read_dump, summarize},
         tensor::{Tensor, copy, empty, from_dlpack, tensor},
     };
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ar_core::device::{Dependency, Launch, Pace, Run};
+use ar_core::device::{Dependency, Launch, Lifeline, Pace, Run};
 use ar_core::task::Results;
 use ar_core::{ProcessId, Result};
 
@@ -14,6 +14,10 @@ use crate::{Binding, profile};
 
 /// What the caller does for a launch.
 pub trait Host {
+    fn lifeline(&self) -> Option<Lifeline> {
+        None
+    }
+
     /// Called before each segment is launched.
     fn launching(&mut self, _binding: &Binding) -> Result<()> {
         Ok(())
@@ -54,6 +58,7 @@ impl Binding {
                 number,
                 &mut dump,
                 results.clone(),
+                host.lifeline(),
             )?;
             if binding.plan().segment() == 0 {
                 runner.stats().executes.add_one();
@@ -76,6 +81,7 @@ impl Binding {
         number: u64,
         dump: &mut Option<RunDump>,
         results: Option<Arc<Results>>,
+        lifeline: Option<Lifeline>,
     ) -> Result<Execution> {
         let (start, runner, plan) = (Instant::now(), self.runner(), self.plan());
         let execution =
@@ -101,7 +107,8 @@ impl Binding {
                 tensor.unsettled_producer()?.map(|run| Dependency { run, reads_results: true }),
             );
         }
-        let launch = Launch { bound: self.clone(), after, observer, profiler, pace, results };
+        let launch =
+            Launch { bound: self.clone(), after, observer, profiler, pace, lifeline, results };
         // SAFETY: setup verified the program. Binding checked each region's device, size and
         // overlaps, `launch.bound` keeps them alive, and the locked timeline gave every conflict.
         let run = unsafe { plan.executable.clone().submit(launch) }?;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use ar_core::Result;
 use ar_core::sync::lock;
-use ar_formats::binfile;
+use ar_formats::binfile::Head;
 use ar_formats::files::{PendingFile, link_or_copy};
 use ar_formats::statistics::Statistics;
 
@@ -46,7 +46,7 @@ impl TensorFile {
     pub fn write_chunk(&self, placement: &Placement, number: usize, bytes: &[u8]) -> Result<()> {
         let Placement { step, capture } = placement;
         let (header, statistics) =
-            (binfile::header(&capture.desc), Statistics::of(capture.desc.dtype(), bytes));
+            (Head::from(&capture.desc).text(), Statistics::of(capture.desc.dtype(), bytes));
         let (place, entry) = &capture.entries[0];
         let mut state = lock(&self.0);
         let (file, path) = match state.pending.take() {

@@ -1,0 +1,249 @@
+"""Comparing two dumps."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TextIO
+
+from . import _native
+from ._native import Error
+from .binfile import save, with_floats
+from .conversion import ARRAY_SUFFIXES, PathLike, read_arrays
+from .reports import files, text
+
+_ROWS_AT_ONCE = 4096
+_HEAT_MAPS = 200
+_LISTED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class ComparedTensor:
+    """One row of a comparison. `docs/compare.md` defines the figures."""
+
+    op: str
+    name: str
+    verdict: str
+    """`match`, `differs`, `unpaired` or `unchecked`."""
+    reason: str | None
+    kind: str
+    """What `op` is: a `scope`, an `operator` or a `kernel`."""
+    golden_op: str | None
+    golden_name: str | None
+    golden_type: str | None
+    target_type: str | None
+    unreadable: bool
+    rtol: float | None
+    atol: float | None
+    error: float | None
+    cosine: float | None = None
+    euclidean_distance: float | None = None
+    max_absolute_error: float | None = None
+    max_relative_error: float | None = None
+    within_thousandth: float | None = None
+    within_five_thousandths: float | None = None
+    golden_nans: int | None = None
+    target_nans: int | None = None
+    golden_infinities: int | None = None
+    target_infinities: int | None = None
+    worst_index: list[int] | None = None
+    worst_golden: float | None = None
+    worst_target: float | None = None
+    max_diff: float | None = None
+    min_diff: float | None = None
+    mean_diff: float | None = None
+    norm_diff: float | None = None
+
+
+_COLUMNS = [field.name for field in fields(ComparedTensor)]
+_FLOATS = [field.name for field in fields(ComparedTensor) if "float" in str(field.type)]
+
+
+def _some(lines: list[str]) -> list[str]:
+    more = len(lines) - _LISTED
+    return [f"  {line}" for line in lines[:_LISTED]] + [f"  and {more:,} more"] * (more > 0)
+
+
+def _counted(counts: Mapping[str, int], what: str) -> str:
+    parts = [f"{count:,} {verdict}" for verdict, count in counts.items() if count]
+    return f"{sum(counts.values()):,} {what}: {', '.join(parts) or 'none'}"
+
+
+class Comparison:
+    """What `compare` found."""
+
+    def __init__(self, native: _native.Comparison, names: tuple[str, str]) -> None:
+        self._native, self._names = native, names
+        self._overview = overview = json.loads(native.overview())
+        self.first_divergence: str | None = overview["first_divergence"]
+        """The first operator whose inputs match and whose outputs do not."""
+        self.gradual: bool = overview["gradual"]
+        """Whether most of that operator's error was in its inputs already."""
+        growth = overview["largest_growth"]
+        self.largest_growth: str | None = growth and growth["op"]
+        """The operator that multiplies the error most."""
+        self.counts: dict[str, int] = overview["tensor_counts"]
+        self.problems: list[str] = overview["problems"]
+        """What could not be read."""
+
+    @property
+    def status(self) -> int:
+        """1 if anything differs or is unpaired; else 2 if the job was not done in full; else 0."""
+        if self.counts["differs"] or self.counts["unpaired"]:
+            return 1
+        return 2 if self.problems or not self.counts["match"] else 0
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self._native), _ROWS_AT_ONCE):
+            yield from json.loads(self._native.rows(start, start + _ROWS_AT_ONCE))
+
+    @cached_property
+    def tensors(self) -> list[ComparedTensor]:
+        """A row for every tensor of either dump, in order of execution."""
+        return [ComparedTensor(**with_floats(row, _FLOATS)) for row in self._rows()]
+
+    def _describe(self, index: int) -> list[str]:
+        (row,) = json.loads(self._native.rows(index, index + 1))
+        lines = [f"  {row['name']}, {row['target_type']}: {row['reason']}"]
+        if row["rtol"] is not None:
+            figures = ("cosine", "max_absolute_error", "rtol", "atol")
+            shown = [f"{x.replace('_', ' ')} {text.number(row[x])}" for x in figures if x in row]
+            lines.append(f"  {', '.join(shown)}")
+        return lines
+
+    def _headline(self) -> list[str]:
+        overview, growth = self._overview, self._overview["largest_growth"]
+        if overview["first_difference"] is None:
+            if not self.counts["match"]:
+                return ["Nothing was compared."]
+            is_whole = not self.status and not self.counts["unchecked"]
+            return ["The dumps match." if is_whole else "The tensors that were compared match."]
+        if self.first_divergence is None:
+            (row,) = json.loads(self._native.rows(at := overview["first_difference"], at + 1))
+            lines = [
+                "No operator turns matching inputs into outputs that differ.",
+                f"The first difference enters at {row['op']}",
+                *self._describe(at),
+            ]
+        else:
+            lead = "Error grows gradually, and first passes the tolerance at"
+            lines = [f"{lead if self.gradual else 'First divergence:'} {self.first_divergence}"]
+            lines += self._describe(overview["divergent_row"])
+        if growth and (self.gradual or growth["op"] != self.first_divergence):
+            before, after = (text.number(growth[x], 2) for x in ("input_error", "output_error"))
+            lines.append(f"Error grows most at {growth['op']}, from {before} to {after}")
+        return lines
+
+    def _lines(self) -> list[str]:
+        overview, lines = self._overview, self._headline()
+        lines += [
+            _counted(overview["operator_counts"], "operators"),
+            _counted(self.counts, "tensors"),
+        ]
+        for title, items in (
+            ("Unpaired", [f"{name}: {reason}" for name, reason in overview["unpaired"]]),
+            ("Unchecked", [f"{count:,}: {reason}" for reason, count in overview["unchecked"]]),
+            ("Not read", self.problems),
+            ("Notes", overview["notes"]),
+        ):
+            lines += [f"{title}:", *_some(items)] if items else []
+        return [text.printable(line) for line in lines]
+
+    def summary(self) -> str:
+        return "\n".join(self._lines())
+
+    __str__ = summary
+
+    def write_json(self, file: TextIO) -> None:
+        """One object. NaN and the infinities are the strings `nan`, `inf` and `-inf`."""
+        kept = ("first_divergence", "gradual", "largest_growth", "tensor_counts", "operator_counts")
+        head = {key: self._overview[key] for key in (*kept, "problems", "notes")}
+        file.write(json.dumps({**head, "status": self.status})[:-1] + ', "tensors": [')
+        for start in range(0, len(self._native), _ROWS_AT_ONCE):
+            rows = json.loads(self._native.rows(start, start + _ROWS_AT_ONCE))
+            file.write(", " * (start > 0) + json.dumps(rows)[1:-1])
+        file.write("]}\n")
+
+    def write_csv(self, path: PathLike) -> None:
+        files.write_csv(path, _COLUMNS, self._rows())
+
+    def write_html(self, path: PathLike) -> None:
+        """One page that needs no network. It reads the tensors again for its heat maps."""
+        nodes, rows, differing = json.loads(self._native.nodes()), [], []
+        for index, row in enumerate(self._rows()):
+            rows.append([files.rounded(row.get(column)) for column in _COLUMNS[1:]])
+            if row["verdict"] == "differs" and "cosine" in row:
+                rank = row["op"] in (self.first_divergence, self.largest_growth)
+                differing.append((not rank, row["kind"] != "operator", index))
+        mapped = [index for *_, index in sorted(differing)[:_HEAT_MAPS]]
+        maps = json.loads(self._native.heat_maps(mapped))
+        page = files.Page(
+            title="{1} against {0}".format(*self._names),
+            lines=self._lines(),
+            focus=self.largest_growth if self.gradual else self.first_divergence,
+            nodes=nodes,
+            columns=_COLUMNS[1:],
+            rows=rows,
+            heat_maps={index: found for index, found in zip(mapped, maps, strict=True) if found},
+        )
+        page.write(path)
+
+
+def _bound(name: str, given: float | None) -> float | None:
+    try:
+        if given is None or 0 <= given < math.inf:
+            return None if given is None else float(given)
+    except TypeError:
+        pass
+    raise Error(f"{name}: given {given!r}, expected a finite number that is not negative")
+
+
+def _as_dump(given: Any, folder: Path) -> PathLike:
+    """An array, or a file of them, becomes BinFiles in `folder`."""
+    if not isinstance(given, str | os.PathLike):
+        arrays = {"array": given}
+    elif Path(given).suffix.lower() in ARRAY_SUFFIXES and not Path(given).is_dir():
+        arrays = read_arrays(Path(given))
+    else:
+        return given
+    folder.mkdir()
+    paths = [folder / f"{name.replace('%', '%25').replace('/', '%2F')}.bin" for name in arrays]
+    for path, array in zip(paths, arrays.values(), strict=True):
+        save(path, array)
+    return paths[0] if len(paths) == 1 else folder
+
+
+def compare(
+    golden: Any,
+    target: Any,
+    *,
+    mapping: Mapping[str, str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> Comparison:
+    """Pair and compare two dumps, files or arrays.
+
+    `mapping` takes names, types or paths in `golden` to those in `target`. `rtol` and `atol`
+    replace the tolerances of floats. `progress` is told the elements done, and their total.
+    """
+    mapping = {} if mapping is None else mapping
+    is_mapping = isinstance(mapping, Mapping)
+    if not is_mapping or not all(isinstance(name, str) for x in mapping.items() for name in x):
+        raise Error(f"mapping: given {mapping!r}, expected a dict from names to names")
+    bounds = _bound("rtol", rtol), _bound("atol", atol)
+    scratch = tempfile.TemporaryDirectory()
+    paths = [_as_dump(x, Path(scratch.name, side)) for x, side in ((golden, "g"), (target, "t"))]
+    native = _native.Comparison(paths[0], paths[1], dict(mapping), *bounds, progress)
+    names = [str(x) if isinstance(x, str | os.PathLike) else "an array" for x in (golden, target)]
+    comparison = Comparison(native, (names[0], names[1]))
+    # The heat maps read the files again.
+    weakref.finalize(comparison, scratch.cleanup)
+    return comparison

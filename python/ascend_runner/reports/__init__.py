@@ -1,0 +1,1 @@
+"""Findings as text, CSV and HTML. Names come from users' files, and stay text in each."""

@@ -1,0 +1,130 @@
+"""For the terminal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from ..binfile import Statistics, StoredTensor
+from ..stored_dump import DumpedOperator, DumpedTensor, StoredDump
+
+_BINS = 12
+_BAR_WIDTH = 40
+_FIGURES = ("min", "max", "mean", "norm")
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a file's name cannot drive the terminal."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
+
+
+def number(value: Any, digits: int = 6) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return "-" if value is None else str(value)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The second and later columns line up. A row of one cell takes no part in that."""
+    full = [row for row in rows if len(row) > 1]
+    widths = [max(map(len, column)) for column in zip(*full, strict=False)]
+    for row in rows:
+        yield (
+            "  ".join([*map(str.ljust, row, widths), *row[len(widths) :]]).rstrip()
+            if full
+            else row[0]
+        )
+
+
+def non_finite(statistics: Statistics) -> str:
+    counts = ((statistics.nans, "NaN"), (statistics.infinities, "infinite"))
+    found = ", ".join(f"{count:,} {what}" for count, what in counts if count)
+    return found and f"{found}, the first at {statistics.first_non_finite}"
+
+
+def _cells(label: str, tensor: DumpedTensor, statistics: Statistics) -> list[str]:
+    if statistics.error:
+        return [printable(label), "unreadable", "", "", "", "", ""]
+    remark = non_finite(statistics) if tensor.stored.has_data else "no data"
+    figures = [number(getattr(statistics, figure), 5) for figure in _FIGURES]
+    return [printable(label), str(tensor.stored), *figures, remark]
+
+
+def table(tensors: Iterable[tuple[DumpedTensor, Statistics]]) -> Iterator[str]:
+    rows = [_cells(tensor.path, tensor, statistics) for tensor, statistics in tensors]
+    return _aligned([["tensor", "type", *_FIGURES, ""], *rows])
+
+
+def tree(dump: StoredDump, tensors: Iterable[tuple[DumpedTensor, Statistics]]) -> Iterator[str]:
+    """Only the nodes that lead to one of `tensors` appear."""
+    shown = dict(tensors)
+
+    def rows_of(node: DumpedOperator, name: str, indent: str) -> list[list[str]]:
+        own = [x for x in node.tensors if x in shown]
+        inputs, outputs = (
+            [_cells(f"{indent}  {x.name}", x, shown[x]) for x in own if x.is_output == side]
+            for side in (False, True)
+        )
+        below = [row for x in node.children for row in rows_of(x, x.name, f"{indent}  ")]
+        rows = inputs + below + outputs
+        return rows and [[printable(indent + name)], *rows]
+
+    rows = [row for root in dump.roots for row in rows_of(root, root.path, "")]
+    return _aligned([["", "type", *_FIGURES, ""], *rows])
+
+
+def histogram(array: Array) -> list[tuple[float, float, int]]:
+    """The lower edge, upper edge and count of each bin, over the finite values."""
+    values = np.abs(array) if array.dtype.kind == "c" else array
+    with np.errstate(invalid="ignore"):
+        values = values[np.isfinite(values)].astype("float64")
+    if not values.size:
+        return []
+    low, high = float(values.min()), float(values.max())
+    # Halved, so that the span of the largest floats does not overflow.
+    if not (step := (high / 2 - low / 2) / _BINS):
+        return [(low, high, values.size)]
+    bins = np.minimum((values / 2 - low / 2) / step, _BINS - 1).astype(int)
+    edges = [2 * (low / 2 + step * index) for index in range(_BINS)] + [high]
+    return list(zip(edges, edges[1:], np.bincount(bins, minlength=_BINS).tolist(), strict=False))
+
+
+def described(name: str, tensor: StoredTensor, values: Array | None, full: bool) -> Iterator[str]:
+    """A tensor's header, statistics, values and histogram."""
+    yield printable(f"{name}: {tensor}")
+    if tensor.logical_shape not in (None, tensor.shape):
+        yield f"logical shape: {list(tensor.logical_shape or ())}"
+    yield from (printable(f"{key}={value}") for key, value in tensor.attributes.items())
+    yield from (printable(f"object {key}: {x.size} bytes") for key, x in tensor.objects.items())
+    statistics = tensor.statistics
+    yield ", ".join(f"{figure} {number(getattr(statistics, figure))}" for figure in _FIGURES)
+    yield from filter(None, [non_finite(statistics)])
+    if values is None:
+        yield "It was saved without its data."
+        return
+    if tensor.is_opaque:
+        yield f"The packing of {tensor.dtype} is unknown. These are its {values.size:,} bytes."
+    elif values.shape != (tensor.logical_shape or ()):
+        yield f"Its logical shape is unknown, so these {list(values.shape)} values include padding."
+    printed = values if values.dtype.isbuiltin == 1 else values.astype("float32")
+    yield np.array2string(printed, 100, threshold=values.size if full else 200)
+    bins = [] if tensor.is_opaque else histogram(values)
+    most = max((count for *_, count in bins), default=0)
+    yield from _aligned(
+        [
+            [
+                f"{number(low, 4)} to {number(high, 4)}",
+                f"{n:,}",
+                "#" * math.ceil(_BAR_WIDTH * n / most),
+            ]
+            for low, high, n in bins
+        ]
+    )

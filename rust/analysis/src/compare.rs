@@ -1,0 +1,252 @@
+//! Two dumps, tensor by tensor.
+
+use std::collections::HashMap;
+
+use ar_core::Result;
+use ar_formats::dump::{Dump, Entry, Kind};
+use ar_formats::stored::Stored;
+use serde::Serialize;
+
+use crate::divergence::{self, Findings, worst_error};
+use crate::pairing::{self, Both, NodePair, Pairing, either};
+use crate::summary::elements;
+use crate::verdict::{Judgement, Verdict, as_number, judge};
+use crate::work::{Identity, once_each};
+use crate::{HeatMap, Overrides, Progress};
+
+pub struct Comparison<'a> {
+    dumps: [&'a Dump; 2],
+    pairing: Pairing<'a>,
+    judgements: Vec<Judgement>,
+}
+
+#[derive(Serialize)]
+pub struct Row<'a> {
+    op: &'a str,
+    name: &'a str,
+    /// What `op` is: a scope, an operator or a kernel.
+    kind: &'static str,
+    golden_op: Option<&'a str>,
+    golden_name: Option<&'a str>,
+    golden_type: Option<String>,
+    target_type: Option<String>,
+    #[serde(flatten)]
+    judgement: &'a Judgement,
+}
+
+#[derive(Serialize)]
+pub struct NodeRow<'a> {
+    op: &'a str,
+    kind: &'static str,
+    parent: Option<usize>,
+    verdict: Verdict,
+    /// That of its worst output.
+    #[serde(serialize_with = "as_number")]
+    error: Option<f64>,
+    /// Its own tensors.
+    rows: Vec<usize>,
+}
+
+#[derive(Default, Serialize)]
+struct Counts {
+    #[serde(rename = "match")]
+    matching: usize,
+    differs: usize,
+    unpaired: usize,
+    unchecked: usize,
+}
+
+#[derive(Serialize)]
+pub struct Overview<'a> {
+    #[serde(flatten)]
+    findings: Findings,
+    tensor_counts: Counts,
+    operator_counts: Counts,
+    /// What could not be read.
+    problems: Vec<&'a str>,
+    notes: Vec<&'a str>,
+    /// The outermost nodes that only one side has, or else the tensors, each with its reason.
+    unpaired: Vec<(String, &'a str)>,
+    /// How many tensors were left unchecked for each reason, besides those that were unreadable.
+    unchecked: Vec<(&'a str, usize)>,
+}
+
+impl FromIterator<Verdict> for Counts {
+    fn from_iter<I: IntoIterator<Item = Verdict>>(verdicts: I) -> Self {
+        let mut counts = Self::default();
+        for verdict in verdicts {
+            *match verdict {
+                Verdict::Match => &mut counts.matching,
+                Verdict::Differs => &mut counts.differs,
+                Verdict::Unpaired => &mut counts.unpaired,
+                Verdict::Unchecked => &mut counts.unchecked,
+            } += 1;
+        }
+        counts
+    }
+}
+
+fn stored<'a>([golden, target]: Both<'a, Entry>) -> Option<[&'a Stored; 2]> {
+    Some([golden?.stored.as_ref().ok()?, target?.stored.as_ref().ok()?])
+}
+
+fn judge_row(
+    node: &NodePair,
+    entries: Both<Entry>,
+    overrides: Overrides,
+    progress: &Progress,
+) -> Judgement {
+    // A GE file that cannot be read has one entry, which stands for all its tensors.
+    let only_entry = |side: usize| {
+        node.nodes[side].filter(|n| n.entries.len() == 1 && n.entries[0].name == "file")
+    };
+    let own =
+        (0..2).filter_map(|side| entries[side].or(only_entry(side).map(|node| &node.entries[0])));
+    if let Some(error) = own.into_iter().find_map(|entry| entry.stored.as_ref().err()) {
+        let is_alone = node.nodes.iter().any(Option::is_none);
+        let verdict = if is_alone { Verdict::Unpaired } else { Verdict::Unchecked };
+        return Judgement { verdict, ..Judgement::unreadable(error) };
+    }
+    let side = if entries[0].is_some() { "golden" } else { "target" };
+    match stored(entries) {
+        _ if either(entries).slot.is_unwritten() => {
+            Judgement::because(Verdict::Unchecked, "it was saved before its operator wrote it")
+        }
+        Some(pair) => {
+            judge(pair, overrides, progress).unwrap_or_else(|e| Judgement::unreadable(&e))
+        }
+        None if node.is_detail_of_one => Judgement::because(
+            Verdict::Unchecked,
+            format_args!("only the {side} dump has kernel folders"),
+        ),
+        None => Judgement::because(Verdict::Unpaired, format_args!("only in the {side} dump")),
+    }
+}
+
+impl<'a> Comparison<'a> {
+    /// `mapping` takes golden names, types or paths to the target's. It uses the current thread pool.
+    pub fn new(
+        dumps: [&'a Dump; 2],
+        mapping: &'a HashMap<String, String>,
+        overrides: Overrides,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let pairing = pairing::pair(dumps, mapping)?;
+        let key = |&(_, entries): &(usize, Both<Entry>)| {
+            let [golden, target] =
+                stored(entries).filter(|_| !either(entries).slot.is_unwritten())?;
+            Some(([Identity::of(golden)?, Identity::of(target)?], elements(&target.dims)))
+        };
+        let work = |&(node, entries): &(usize, _)| {
+            judge_row(&pairing.nodes[node], entries, overrides, progress)
+        };
+        let judgements = once_each(&pairing.tensors, progress, key, work);
+        progress.advance(0).map(|()| Self { dumps, pairing, judgements })
+    }
+
+    pub fn len(&self) -> usize {
+        self.judgements.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.judgements.is_empty()
+    }
+
+    pub fn row(&self, index: usize) -> Row<'_> {
+        let (node, entries) = self.pairing.tensors[index];
+        let NodePair { nodes, kind, .. } = self.pairing.nodes[node];
+        let [golden_type, target_type] =
+            entries.map(|entry| Some(entry?.stored.as_ref().ok()?.to_string()));
+        Row {
+            op: &either(nodes).path,
+            name: &either(entries).name,
+            kind: kind.name(),
+            golden_op: nodes[0].map(|node| node.path.as_str()),
+            golden_name: entries[0].map(|entry| entry.name.as_str()),
+            golden_type,
+            target_type,
+            judgement: &self.judgements[index],
+        }
+    }
+
+    /// Each comes before those below it.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeRow<'_>> {
+        self.pairing.nodes.iter().map(|pair| {
+            let rows: Vec<_> = pair.inputs.clone().chain(pair.outputs.clone()).collect();
+            let has = |verdict: &Verdict| {
+                rows.iter().any(|&row| self.judgements[row].verdict == *verdict)
+            };
+            let outputs = &self.judgements[pair.outputs.clone()];
+            let is_checked = |row: &Judgement| row.verdict == Verdict::Match;
+            let verdict = match [Verdict::Differs, Verdict::Unpaired].into_iter().find(has) {
+                Some(verdict) => verdict,
+                None if outputs.iter().any(is_checked)
+                    && !rows.iter().any(|&row| self.judgements[row].unreadable) =>
+                {
+                    Verdict::Match
+                }
+                None if has(&Verdict::Match) && !has(&Verdict::Unchecked) => Verdict::Match,
+                None => Verdict::Unchecked,
+            };
+            let (op, kind, error) =
+                (&either(pair.nodes).path, pair.kind.name(), worst_error(outputs));
+            NodeRow { op, kind, parent: pair.parent, verdict, error, rows }
+        })
+    }
+
+    pub fn overview(&self) -> Overview<'_> {
+        let (nodes, rows) = (&self.pairing.nodes, &self.judgements);
+        let reason = |row: usize| rows[row].reason.as_deref().unwrap_or_default();
+        let of_dumps = |list: fn(&Dump) -> &Vec<String>| {
+            self.dumps.iter().flat_map(move |dump| list(dump).iter().map(String::as_str))
+        };
+        let mut problems: Vec<_> = of_dumps(|dump| &dump.problems)
+            .chain((0..rows.len()).filter(|&row| rows[row].unreadable).map(reason))
+            .collect();
+        problems.dedup();
+        let (mut unpaired, mut unchecked) = (Vec::new(), HashMap::new());
+        for (row, &(node, entries)) in
+            self.pairing.tensors.iter().enumerate().filter(|(row, _)| !rows[*row].unreadable)
+        {
+            if rows[row].verdict == Verdict::Unchecked {
+                *unchecked.entry(reason(row)).or_default() += 1;
+            } else if rows[row].verdict == Verdict::Unpaired {
+                let around = std::iter::successors(Some(node), |&node| nodes[node].parent);
+                let outermost =
+                    around.take_while(|&node| nodes[node].nodes.iter().any(Option::is_none)).last();
+                let path = |node: usize| &either(nodes[node].nodes).path;
+                let name = outermost.map_or_else(
+                    || format!("{}/{}", path(node), either(entries).name),
+                    |node| path(node).clone(),
+                );
+                unpaired.push((name, reason(row)));
+            }
+        }
+        unpaired.dedup();
+        let mut unchecked: Vec<_> = unchecked.into_iter().collect();
+        unchecked.sort_by_key(|&(reason, count)| (std::cmp::Reverse(count), reason));
+        Overview {
+            findings: divergence::find(&self.pairing, rows),
+            tensor_counts: rows.iter().map(|row| row.verdict).collect(),
+            operator_counts: self
+                .nodes()
+                .filter(|node| node.kind == Kind::Operator.name())
+                .map(|node| node.verdict)
+                .collect(),
+            problems,
+            notes: of_dumps(|dump| &dump.notes).collect(),
+            unpaired,
+            unchecked,
+        }
+    }
+
+    /// It reads the tensors again. `None` if they were not compared element by element.
+    pub fn heat_map(&self, row: usize, progress: &Progress) -> Result<Option<HeatMap>> {
+        match (&self.judgements[row], stored(self.pairing.tensors[row].1)) {
+            (&Judgement { rtol: Some(rtol), atol: Some(atol), data: Some(_), .. }, Some(pair)) => {
+                HeatMap::between(pair, [rtol, atol], progress)
+            }
+            _ => Ok(None),
+        }
+    }
+}

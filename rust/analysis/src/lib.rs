@@ -1,0 +1,19 @@
+//! Statistics of dumps, and comparing two. Tensors stream from their files in small tiles.
+
+mod align;
+pub mod compare;
+mod divergence;
+mod heat;
+mod metrics;
+mod number;
+mod pairing;
+pub mod summary;
+mod tiles;
+mod tolerance;
+mod values;
+mod verdict;
+mod work;
+
+pub use heat::HeatMap;
+pub use tolerance::Overrides;
+pub use work::Progress;

@@ -1,0 +1,139 @@
+//! Reading a dump: an msprobe or msit tree at any level, a folder of GE files, or a single file.
+//!
+//! Opening one reads every header and no data. What cannot be read is kept as an error in its
+//! place, so that the rest stays usable.
+
+mod ge_folder;
+mod index;
+mod names;
+mod references;
+mod scan;
+
+pub use references::read_resolved;
+
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+
+use ar_core::Result;
+use ar_core::device::Side;
+
+use crate::stored::{Span, Stored};
+
+pub struct Dump {
+    /// By process and then by number.
+    pub steps: Vec<Step>,
+    pub level: Level,
+    /// What keeps it from being read in full, besides the errors of its entries.
+    pub problems: Vec<String>,
+    /// What a reader should know, though nothing that the folders hold is lost by it.
+    pub notes: Vec<String>,
+}
+
+/// What the path that was given stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Steps,
+    OneStep,
+    /// The first node this many levels down. Those above it only give it its name.
+    OneNode(usize),
+}
+
+pub struct Step {
+    /// Its place among the dump's processes, which are in order of device.
+    pub process: usize,
+    pub number: Option<u64>,
+    /// What its nodes' names start with: the step, after the process if the dump has several.
+    pub label: String,
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    Scope,
+    #[default]
+    Operator,
+    Kernel,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Scope => "scope",
+            Self::Operator => "operator",
+            Self::Kernel => "kernel",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Node {
+    /// Its folder or file: `1_LinearOperation`.
+    pub folder: String,
+    /// Its folders from the step's down: `0/0_Mlp/1_LinearOperation`.
+    pub path: String,
+    /// `LinearOperation`, or GE's type.
+    pub type_name: String,
+    pub number: Option<u64>,
+    /// A name that is its own wherever it runs, as GE's operators and loose files have.
+    pub identity: Option<String>,
+    pub kind: Kind,
+    /// The text of `op_param.json`.
+    pub params: Option<Result<String>>,
+    pub ge: Option<Box<GeFacts>>,
+    /// Inputs and then outputs, each by index.
+    pub entries: Vec<Entry>,
+    /// In order of execution.
+    pub children: Vec<Node>,
+}
+
+/// What a GE file holds besides tensors.
+pub struct GeFacts {
+    pub name: String,
+    pub time: u64,
+    pub attributes: Vec<(String, String)>,
+    pub message: String,
+    pub buffers: Vec<Span>,
+    pub workspaces: Vec<Span>,
+}
+
+/// Which of a node's tensors a file is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot {
+    pub is_output: bool,
+    pub index: usize,
+    /// msit may save both inputs and outputs on both sides.
+    pub side: Side,
+    /// Its place among the records of a file that was appended to.
+    pub record: usize,
+}
+
+impl Slot {
+    /// An input before its operator, or an output after it.
+    pub fn usual(is_output: bool, index: usize) -> Self {
+        Self {
+            is_output,
+            index,
+            side: if is_output { Side::After } else { Side::Before },
+            record: 0,
+        }
+    }
+
+    /// An output's memory before the operator has written it.
+    pub fn is_unwritten(self) -> bool {
+        self.is_output && self.side == Side::Before
+    }
+}
+
+pub struct Entry {
+    /// Relative to its node: `before/intensor0_x.bin`, or GE's `input.0`.
+    pub name: String,
+    pub slot: Slot,
+    pub stored: Result<Stored>,
+}
+
+impl Dump {
+    /// Uses the current thread pool, and gives up soon after `stop` is set.
+    pub fn open(path: &Path, stop: &AtomicBool) -> Result<Self> {
+        scan::open(path, stop)
+    }
+}
