@@ -6,7 +6,15 @@ import sys
 from ascend_runner import _native
 from common import Row
 
-BENCHMARKS = ["dispatch", "kernel_launch", "saving", "decoding", "encoding", "launching"]
+BENCHMARKS = [
+    "dispatch",
+    "kernel_launch",
+    "saving",
+    "decoding",
+    "encoding",
+    "launching",
+    "comparing",
+]
 
 if _native.IS_DEBUG_BUILD:
     sys.exit("this is a debug build, whose timings mean nothing; run `make build`")

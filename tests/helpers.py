@@ -127,3 +127,8 @@ def blocked(x, format):
         return split(x, 1, c0).transpose(0, 3, 1, 4, 5, 2).copy()
     x = split(split(x, 1, c0), 0, 16).transpose(2, 4, 5, 0, 1, 3)
     return x.reshape(-1, *x.shape[3:]).copy()
+
+
+def cli(*arguments):
+    command = [sys.executable, "-m", "ascend_runner", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)

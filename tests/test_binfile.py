@@ -8,17 +8,12 @@ import ml_dtypes
 import numpy as np
 import probe
 import pytest
+from foreign import CODES
 from helpers import DTYPES, index_of, random_array, run_python, steps_of
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-# AscendCL's numbers.
-CODES = {
-    "float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "uint16": 7,
-    "uint32": 8, "int64": 9, "uint64": 10, "float64": 11, "bool": 12, "complex64": 16,
-    "complex128": 17, "bfloat16": 27, "float8_e5m2": 35, "float8_e4m3fn": 36, "float8_e8m0fnu": 37,
-}  # fmt: skip
 HEADER = (
     b"$Version=1.0\n$Object.Count=1\n$Object.Length=12\nformat=2\ndtype=1\ndims=2,3\n"
     b"$Object.data=0,12\n$End=1\n"

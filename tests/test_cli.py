@@ -1,16 +1,9 @@
 import json
-import subprocess
-import sys
 
 import ascend_runner as ar
 import pytest
-from helpers import run_python, steps_of
+from helpers import cli, run_python, steps_of
 from tiny_models import write_model
-
-
-def cli(*arguments):
-    command = [sys.executable, "-m", "ascend_runner", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
 @pytest.fixture

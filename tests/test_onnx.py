@@ -7,10 +7,9 @@ import onnx
 import onnxruntime
 import pytest
 import simulator
-from helpers import assert_same, steps_of
+from helpers import assert_same, cli, steps_of
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
-from test_cli import cli
 from tiny_models import write_model
 
 X = np.arange(12, dtype="float32").reshape(3, 4) - 5

@@ -96,3 +96,8 @@ def to_json(params: object) -> str:
 
 def _refuse(value: object) -> object:
     raise TypeError(f"a {type(value).__name__} is not a number, a name or a sequence of them")
+
+
+def is_numpys(dtype: np.dtype[Any]) -> bool:
+    """Whether NumPy has the type itself, unlike bfloat16 and the float8 types."""
+    return dtype.type.__module__ == "numpy"

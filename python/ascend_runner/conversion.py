@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import _native
-from ._arrays import Array, as_contiguous, as_dtype
+from ._arrays import Array, as_contiguous, as_dtype, is_numpys
 from ._native import Error, UnsupportedError
 from .binfile import StoredTensor, save, to_format
 from .stored_dump import open_dump
@@ -83,7 +83,7 @@ def _replacing(target: Path) -> Iterator[Path]:
 
 def _write_npy(path: Path, array: Array) -> None:
     with _replacing(path) as written, written.open("wb") as file:
-        if array.dtype.isbuiltin == 1:
+        if is_numpys(array.dtype):
             return np.save(file, array)
         # NumPy's files lack the type. float32 holds it exactly, and a second array names it.
         np.save(file, array.astype("float32"))

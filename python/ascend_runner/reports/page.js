@@ -205,6 +205,7 @@ $("tree").onkeydown = (event) => {
 $("faults").onchange = list;
 $("filter").oninput = () => {
   if ($("filter").value.trim()) for (const node of nodes) node.isOpen = node.kind === "scope";
+  $("tree").scrollTop = 0;
   list();
 };
 onresize = () => (drawTree(), drawPlot());

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, is_numpys
 from ..binfile import Statistics, StoredTensor
 from ..stored_dump import DumpedOperator, DumpedTensor, StoredDump
 
@@ -114,7 +114,7 @@ def described(name: str, tensor: StoredTensor, values: Array | None, full: bool)
         yield f"The packing of {tensor.dtype} is unknown. These are its {values.size:,} bytes."
     elif values.shape != (tensor.logical_shape or ()):
         yield f"Its logical shape is unknown, so these {list(values.shape)} values include padding."
-    printed = values if values.dtype.isbuiltin == 1 else values.astype("float32")
+    printed = values if is_numpys(values.dtype) else values.astype("float32")
     yield np.array2string(printed, 100, threshold=values.size if full else 200)
     bins = [] if tensor.is_opaque else histogram(values)
     most = max((count for *_, count in bins), default=0)

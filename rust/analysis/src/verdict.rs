@@ -95,6 +95,12 @@ fn channels_second(stored: &Stored) -> Option<&'static [usize]> {
     }
 }
 
+/// ATB spells an NZ matrix with a batch of one, and GE with none.
+fn as_matrix(stored: &Stored) -> Option<[usize; 2]> {
+    let [1, c1, rows, c0] = stored.dims[..] else { return None };
+    stored.format.is_fractal_nz().then_some([rows, c1.checked_mul(c0)?])
+}
+
 /// Both tensors in one logical shape, or `None` if there is none that suits both.
 pub(crate) fn in_common_shape<'a>(pair: [&'a Stored; 2]) -> Option<[Source<'a>; 2]> {
     // ND says nothing about the order of its axes, so it is not one to convert to.
@@ -118,8 +124,9 @@ pub(crate) fn in_common_shape<'a>(pair: [&'a Stored; 2]) -> Option<[Source<'a>; 
     let mut leaders =
         (0..2).filter(knows).chain((0..2).filter(|side| !knows(side) && !knows(&(1 - side))));
     let converted = leaders.find_map(|leader| {
-        [names_axes, false].into_iter().find_map(|reorder| {
-            let first = read(pair[leader], None, reorder)?;
+        let readings = [(None, names_axes), (None, false), (as_matrix(pair[leader]), false)];
+        readings.into_iter().find_map(|(shape, reorder)| {
+            let first = read(pair[leader], shape.as_ref().map(|x| &x[..]), reorder)?;
             let second = read(pair[1 - leader], Some(first.shape()), reorder)
                 .filter(|x| x.shape() == first.shape())?;
             Some(if leader == 0 { [first, second] } else { [second, first] })

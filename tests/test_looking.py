@@ -1,0 +1,122 @@
+"""`ls`, `show`, `convert`, and a dump as a Python object."""
+
+import json
+
+import ascend_runner as ar
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from foreign import CODES, binfile, chain, ge_file, tree, write
+from helpers import blocked, cli
+
+X = np.linspace(-1, 2, 24, dtype="float32").reshape(4, 6)
+
+
+@pytest.fixture
+def dump(tmp_path):
+    with np.errstate(invalid="ignore"):
+        operators = chain(X, [("Neg", np.negative), ("Log", np.log), ("Exp", np.exp)])
+    folder = tree(tmp_path / "a ü", {f"0_Layer/{name}": x for name, x in operators.items()})
+    (folder / "0_Layer/1_Log/op_param.json").write_text('{"base": 2}')
+    return tmp_path / "a ü"
+
+
+def test_a_dump_iterates_and_indexes(dump):
+    opened = ar.open_dump(dump)
+    assert [op.type for op in opened] == ["Neg", "Log", "Exp"]
+    assert opened[1] is opened["0/0_Layer/1_Log"]
+    assert (opened[1].params, opened[0].params) == ({"base": 2}, None)
+    np.testing.assert_equal(opened[0].outputs[0].array, -X)
+    np.testing.assert_equal(opened["0/0_Layer/0_Neg/before/intensor0.bin"].array, X)
+    with pytest.raises(ar.Error, match="has no 'Neg'"):
+        opened["Neg"]
+
+
+def test_ls_gives_shapes_and_statistics(dump):
+    rows = json.loads(cli("ls", dump, "--name", "neg*out", "--json").stdout)["tensors"]
+    assert [(x["op"], x["shape"], x["min"], x["max"]) for x in rows] == [
+        ("0/0_Layer/0_Neg", [4, 6], -2, 1)
+    ]
+    assert (rows[0]["mean"], rows[0]["norm"]) == pytest.approx((-X.mean(), np.linalg.norm(X)))
+    lines = cli("ls", dump).stdout.splitlines()
+    assert lines[1:3] == ["0/0_Layer", "  0_Neg"]
+    assert lines[3].split()[:5] == ["before/intensor0.bin", "float32[4,", "6]", "-1", "2"]
+    assert len(cli("ls", dump, "--table").stdout.splitlines()) == 1 + 6
+    missed = cli("ls", dump, "--name", "Softmax")
+    assert missed.returncode == 2
+    assert "Exp, Layer, Log, Neg" in missed.stderr
+
+
+def test_ls_finds_the_first_nan(dump):
+    result = cli("ls", dump, "--first-nan")
+    assert result.returncode == 1
+    assert result.stdout.splitlines()[1].startswith("0/0_Layer/1_Log/after/outtensor0.bin")
+    assert f"{(X > 0).sum()} NaN, the first at [1, 2]" in result.stdout
+    assert cli("ls", dump, "--first-nan", "--name", "Neg").returncode == 0
+
+
+def test_show(tmp_path):
+    path = write(tmp_path / "t.bin", binfile(blocked(X, "FRACTAL_NZ"), "FRACTAL_NZ", layer=7))
+    text = cli("show", path).stdout
+    assert "float32[1, 1, 16, 16] in FRACTAL_NZ" in text
+    assert "layer=7" in text
+    assert "include padding" in text
+    (shown,) = json.loads(cli("show", path, "--shape", "4x6", "--json").stdout)["tensors"]
+    assert shown["values"] == X.ravel().tolist()
+    assert [count for *_, count in shown["histogram"]] == np.histogram(X, 12)[0].tolist()
+
+
+@pytest.mark.parametrize("dtype", CODES)
+@pytest.mark.parametrize("suffix", ["npy", "safetensors"])
+def test_conversion_there_and_back_keeps_every_bit(tmp_path, rng, dtype, suffix):
+    x = rng.integers(0, 2 if dtype == "bool" else 256, (9, 64), "uint8").view(dtype)
+    with np.errstate(invalid="ignore"):
+        source = write(tmp_path / "a.bin", x[x == x])
+    if (dtype, suffix) == ("complex128", "safetensors"):
+        with pytest.raises(ar.Error, match="complex128"):
+            ar.convert(source, tmp_path / "b.safetensors")
+        return
+    ar.convert(source, tmp_path / f"b.{suffix}")
+    if suffix == "npy" and not dtype.startswith(("bfloat", "float8")):
+        assert np.load(tmp_path / "b.npy").dtype == dtype
+    ar.convert(tmp_path / f"b.{suffix}", tmp_path / "c.bin")
+    assert (tmp_path / "c.bin").read_bytes() == source.read_bytes()
+
+
+def test_other_programs_read_converted_bfloat16(tmp_path):
+    source = write(tmp_path / "a.bin", x := X.astype(ml_dtypes.bfloat16))
+    for name in "b.npy", "b.safetensors":
+        assert cli("convert", source, tmp_path / name).returncode == 0
+        assert ar.compare(source, tmp_path / name, rtol=0, atol=0).status == 0
+    np.testing.assert_equal(np.load(tmp_path / "b.npy"), x.astype("float32"))
+    (read,) = safetensors.numpy.load_file(tmp_path / "b.safetensors").values()
+    assert (read.dtype, read.tobytes()) == (x.dtype, x.tobytes())
+
+
+def test_conversion_out_of_a_ge_file_undoes_its_layout(tmp_path):
+    output = blocked(-X, "FRACTAL_NZ"), "FRACTAL_NZ", X.shape
+    source = write(tmp_path / "Neg.n.1.1.5", ge_file("n", 5, [X], [output]))
+    ar.convert(source, tmp_path / "all.safetensors")
+    read = safetensors.numpy.load_file(tmp_path / "all.safetensors")
+    np.testing.assert_equal(read, {"input.0": X, "output.0": -X})
+    ar.convert(source, tmp_path / "y.npy", tensor="output.0", stored=True)
+    np.testing.assert_equal(np.load(tmp_path / "y.npy"), output[0])
+    refused = cli("convert", source, tmp_path / "y.npy")
+    assert refused.returncode == 2
+    assert "pick one of ['input.0', 'output.0']" in refused.stderr
+    np.testing.assert_equal(np.load(tmp_path / "y.npy"), output[0])
+
+
+def test_conversion_into_a_layout(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    cli("convert", tmp_path / "x.npy", tmp_path / "x.bin", "--format", "FRACTAL_NZ")
+    assert (tmp_path / "x.bin").read_bytes().endswith(blocked(X, "FRACTAL_NZ").tobytes())
+    np.testing.assert_equal(ar.load(tmp_path / "x.bin").logical(), X)
+
+
+def test_a_ge_file_cut_anywhere_is_an_error(tmp_path):
+    whole = ge_file("n", 5, [X], [X])
+    for length in range(len(whole)):
+        with pytest.raises(ar.Error, match=r"Neg\.n\.1\.1\.5"):
+            ar.load_op(write(tmp_path / "Neg.n.1.1.5", whole[:length]))
