@@ -28,10 +28,15 @@ sim:
 	for name in nnopbase opapi_math opapi_nn opapi_transformer; do \
 		ln -sf libacl_rt.so target/sim/lib64/lib$$name.so; done
 
+# The status 1 of `compare` says that the runs differ, which is a result and no failure.
 demo: build
-	rm -rf build/demo-dump
-	$(BIN)/ascend-runner generate $(MODEL) --prompt 'The capital of France is' \
-		--max-new-tokens 12 --dump build/demo-dump
+	rm -rf build/demo
+	for dtype in float32 bfloat16; do \
+		$(BIN)/ascend-runner generate $(MODEL) --prompt 'The capital of France is' \
+			--max-new-tokens 8 --dtype $$dtype --dump build/demo/$$dtype || exit; done
+	$(BIN)/ascend-runner compare build/demo/float32 build/demo/bfloat16 \
+		--html build/demo/comparison.html || test $$? = 1
+	@test -s build/demo/comparison.html && echo 'Open build/demo/comparison.html in a browser.'
 
 lint: build
 	cargo fmt --check

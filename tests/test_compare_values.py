@@ -114,6 +114,13 @@ def test_a_mask_does_not_hide_an_error(compared):
     assert compared(golden, np.float16([-65504] * 50 + [0.6, 1])).verdict == "differs"
 
 
+def test_the_zeros_of_a_cache_do_not_tighten_the_tolerance(compared):
+    golden = np.float16([2, 1, 0.001])
+    target = golden + np.float16([0, 0, 0.001])
+    assert compared(golden, target).verdict == "match"
+    assert compared(np.pad(golden, 999), np.pad(target, 999)).verdict == "match"
+
+
 def test_shapes_must_be_equal(compared):
     row = compared(np.ones((2, 3), "float32"), np.ones((3, 2), "float32"))
     assert row.verdict == "differs"

@@ -106,7 +106,7 @@ function heatMap({ size, grid: [height, width], cells }) {
     context.fillStyle = `hsl(${cell > 1 ? 356 : 210} 72% ${lightness}%)`;
     context.fillRect(at % width, Math.floor(at / width), 1, 1);
   });
-  const caption = `${size[0]} rows by ${size[1]} columns. Red is past the tolerance, and darker is further.`;
+  const caption = `${size[0]} × ${size[1]}. Red is past the tolerance, and darker is further.`;
   return [canvas, element("div", "dim", caption)];
 }
 
@@ -212,7 +212,13 @@ onresize = () => (drawTree(), drawPlot());
 
 document.title = $("title").textContent = page.title;
 $("headline").textContent = page.lines[0];
-$("summary").textContent = page.lines.slice(1).join("\n");
+const titles = page.lines.filter((line) => /^[A-Z][a-z ]+:$/.test(line));
+const split = titles.length ? page.lines.indexOf(titles[0]) : page.lines.length;
+$("summary").textContent = page.lines.slice(1, split).join("\n");
+$("more").hidden = !titles.length;
+$("more").open = titles.includes("Not read:");
+$("more").firstChild.textContent = titles.map((title) => title.slice(0, -1)).join(", ");
+$("more").lastChild.textContent = page.lines.slice(split).join("\n");
 $("hover").textContent = PLOT_CAPTION;
 const first = nodes.find((node) => node.op === page.focus) ?? nodes.find((node) => node.verdict === "differs") ?? nodes[0];
 if (first) select(first);

@@ -57,14 +57,14 @@ impl Metrics {
         self
     }
 
-    /// Counts the numbers that are not finite, and sets them to zero on both sides.
+    /// Counts the numbers that are not finite, zeroes them, and returns how many differ.
     fn clear_non_finite<F: Wide>(
         &mut self,
         golden: &mut [F],
         target: &mut [F],
         place: impl Fn(usize) -> usize,
-    ) -> [u64; 2] {
-        let (mut cleared, before) = (0, self.mismatches);
+    ) -> u64 {
+        let before = self.mismatches;
         for (index, (g, t)) in golden
             .iter_mut()
             .zip(target)
@@ -85,9 +85,9 @@ impl Metrics {
                     error: f64::INFINITY,
                 });
             }
-            (*g, *t, cleared) = (F::zero(), F::zero(), cleared + 1);
+            (*g, *t) = (F::zero(), F::zero());
         }
-        [cleared, self.mismatches - before]
+        self.mismatches - before
     }
 
     /// `exact` gives the distance of a pair of integers that floats would round.
@@ -100,9 +100,8 @@ impl Metrics {
     ) {
         let mut block = Difference::of(golden, target, rtol);
         if !block.error_squares.is_finite() {
-            let [cleared, mismatches] = self.clear_non_finite(golden, target, &place);
+            let mismatches = self.clear_non_finite(golden, target, &place);
             block = Difference::of(golden, target, rtol);
-            block.unmasked -= cleared;
             block.within = block.within.map(|count| count - mismatches);
         }
         let element = |index: usize| {
@@ -189,7 +188,7 @@ impl Metrics {
         tiles::fold([golden, target], progress, of_tile, Self::merge)
     }
 
-    /// The golden tensor's mean magnitude, leaving out masks.
+    /// The golden tensor's mean magnitude, leaving out masks, and the zeros that fill a cache.
     pub fn scale(&self) -> f64 {
         match self.difference.unmasked {
             0 => 0.0,

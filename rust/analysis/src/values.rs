@@ -1,13 +1,14 @@
 //! Elements of any known type as floats.
 
 use ar_core::DType;
+use ar_kernels::difference::Real;
 use bytemuck::{Pod, cast_slice};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use num_traits::{AsPrimitive, Float};
+use num_traits::AsPrimitive;
 
 /// The floats that elements are widened to.
-pub(crate) trait Wide: Float + Pod + Into<f64> + Send + Sync {
+pub(crate) trait Wide: Real + Pod + Send + Sync {
     fn of(value: f64) -> Self;
 
     fn from_halves(halves: &[f16], out: &mut [Self]);
@@ -19,7 +20,7 @@ impl Wide for f32 {
     }
 
     fn from_halves(halves: &[f16], out: &mut [Self]) {
-        halves.convert_to_f32_slice(out);
+        <f16 as ar_kernels::Element>::widen(halves, out);
     }
 }
 

@@ -252,6 +252,8 @@ impl Layout {
     /// Calls `copy` with the stored and the logical offset, and the length, of each run of bytes.
     #[inline]
     fn for_each_run(&self, mut copy: impl FnMut(usize, usize, usize)) {
+        const ROWS_AT_ONCE: usize = 256;
+        const BLOCKS_AT_ONCE: usize = 8;
         let (shape, item) = (self.logical.shape(), self.logical.dtype().size());
         if self.logical.bytes() == 0 {
             return;
@@ -263,20 +265,23 @@ impl Layout {
             (last.next().unwrap_or(single), last.next().unwrap_or(single));
         let is_dense = (columns.block, columns.outer) == (1, 1);
         let columns = if is_dense { Axis::blocked(1, width, 0) } else { columns };
+        let blocks = width.div_ceil(columns.block);
         for matrix in 0..shape[..outer].iter().product() {
             let (mut rest, mut origin) = (matrix, 0);
             for (axis, length) in self.axes.iter().zip(&shape[..outer]).rev() {
                 (origin, rest) = (origin + axis.offset(rest % length), rest / length);
             }
-            // A band of rows at a time, so that both sides use whole cache lines.
-            for top in (0..height).step_by(FRACTAL_ROWS) {
-                let band = FRACTAL_ROWS.min(height - top);
-                for (block, left) in (0..width).step_by(columns.block).enumerate() {
-                    let len = columns.block.min(width - left) * item;
-                    let at = origin + top * rows.outer + block * columns.outer;
-                    let place = (matrix * height + top) * width + left;
-                    for row in 0..band {
-                        copy((at + row * rows.outer) * item, (place + row * width) * item, len);
+            // A patch at a time, so that both sides use whole cache lines and few pages.
+            for top in (0..height).step_by(ROWS_AT_ONCE) {
+                for first in (0..blocks).step_by(BLOCKS_AT_ONCE) {
+                    for row in top..height.min(top + ROWS_AT_ONCE) {
+                        let (at, place) =
+                            (origin + row * rows.outer, (matrix * height + row) * width);
+                        for block in first..blocks.min(first + BLOCKS_AT_ONCE) {
+                            let left = block * columns.block;
+                            let len = columns.block.min(width - left) * item;
+                            copy((at + block * columns.outer) * item, (place + left) * item, len);
+                        }
                     }
                 }
             }

@@ -1,10 +1,10 @@
 //! How far one run of finite numbers is from another.
 
 use num_traits::Float;
+use pulp::{Simd, WithSimd};
 
-use crate::simd::vectorized;
-
-const LANES: usize = 8;
+/// Numbers that are widened to float64 at a time. Every vector length divides it.
+const CHUNK: usize = 128;
 /// Attention masks hold this or less. They would swamp a mean of the real values.
 pub const MASKED: f64 = -1e4;
 
@@ -18,7 +18,7 @@ pub struct Difference {
     pub max_error: f64,
     /// The largest `d - rtol * |g|`, or 0.
     pub max_excess: f64,
-    /// The sum of `|g|` over the values above [`MASKED`], and their number.
+    /// The sum of `|g|` over the values above [`MASKED`], and the number of those that are not 0.
     pub magnitude: f64,
     pub unmasked: u64,
     /// The largest of msprobe's `d / |g|`, in which a g of 0 becomes the type's epsilon.
@@ -27,88 +27,106 @@ pub struct Difference {
     pub within: [u64; 2],
 }
 
-#[inline(always)]
-fn larger<T: PartialOrd>(a: T, b: T) -> T {
+fn larger(a: f64, b: f64) -> f64 {
     if b > a { b } else { a }
 }
 
-/// Calls `step` with each lane and pair, in an order that compilers can vectorise.
-#[inline(always)]
-fn in_lanes<F: Copy>(golden: &[F], target: &[F], mut step: impl FnMut(usize, F, F)) {
-    let ((golden, golden_tail), (target, target_tail)) =
-        (golden.as_chunks::<LANES>(), target.as_chunks::<LANES>());
-    for (golden, target) in golden.iter().zip(target) {
-        for lane in 0..LANES {
-            step(lane, golden[lane], target[lane]);
+/// The floats that runs are given in.
+pub trait Real: Float + Into<f64> {
+    /// Without a sign, floats are ordered as their bits are, and compilers vectorise that maximum.
+    type Bits: Ord + Default + Copy;
+
+    fn bits(self) -> Self::Bits;
+    fn of_bits(bits: Self::Bits) -> Self;
+}
+
+macro_rules! real {
+    ($($float:ty: $bits:ty),*) => {$(
+        impl Real for $float {
+            type Bits = $bits;
+
+            fn bits(self) -> $bits {
+                self.to_bits()
+            }
+
+            fn of_bits(bits: $bits) -> Self {
+                Self::from_bits(bits)
+            }
+        }
+    )*};
+}
+real!(f32: u32, f64: u64);
+
+struct Runs<'a, F> {
+    golden: &'a [F],
+    target: &'a [F],
+    rtol: f64,
+}
+
+impl<F: Real> Runs<'_, F> {
+    /// The figures that are worked out in `F`, as msprobe does.
+    #[inline(always)]
+    fn ratios(&self) -> Difference {
+        let [masked, tight, loose] =
+            [MASKED, 0.001, 0.005].map(|x| F::from(x).unwrap_or(F::zero()));
+        let (mut most, mut counts) = (F::Bits::default(), [0u32; 3]);
+        for (&g, &t) in self.golden.iter().zip(self.target) {
+            let shift = if g == F::zero() { F::epsilon() } else { F::zero() };
+            let ratio = (((t + shift) - (g + shift)) / (g + shift)).abs();
+            most = most.max(ratio.bits());
+            counts[0] += u32::from(ratio < tight);
+            counts[1] += u32::from(ratio < loose);
+            counts[2] += u32::from((g > masked) & (g != F::zero()));
+        }
+        let ([tight, loose, unmasked], most) = (counts.map(u64::from), F::of_bits(most).into());
+        Difference { max_relative: most, within: [tight, loose], unmasked, ..Default::default() }
+    }
+}
+
+// rten-simd, which the other kernels use, has no float64.
+impl<F: Real> WithSimd for Runs<'_, F> {
+    type Output = Difference;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, s: S) -> Difference {
+        let [zero, rtol, masked] = [0.0, self.rtol, MASKED].map(|x| s.splat_f64s(x));
+        let [mut dot, mut gg, mut tt, mut dd, mut error, mut excess, mut magnitude] = [zero; 7];
+        let mut wide = [[0.0; CHUNK]; 2];
+        for (golden, target) in self.golden.chunks(CHUNK).zip(self.target.chunks(CHUNK)) {
+            for (wide, narrow) in wide.iter_mut().zip([golden, target]) {
+                wide.iter_mut().zip(narrow).for_each(|(wide, &x)| *wide = x.into());
+                // Zeros change none of these figures.
+                wide[narrow.len()..].fill(0.0);
+            }
+            for (&g, &t) in S::as_simd_f64s(&wide[0]).0.iter().zip(S::as_simd_f64s(&wide[1]).0) {
+                let (d, size) = (s.abs_f64s(s.sub_f64s(t, g)), s.abs_f64s(g));
+                dot = s.mul_add_e_f64s(g, t, dot);
+                gg = s.mul_add_e_f64s(g, g, gg);
+                tt = s.mul_add_e_f64s(t, t, tt);
+                dd = s.mul_add_e_f64s(d, d, dd);
+                error = s.max_f64s(error, d);
+                excess = s.max_f64s(excess, s.sub_f64s(d, s.mul_f64s(rtol, size)));
+                let counted = s.select_f64s(s.greater_than_f64s(g, masked), size, zero);
+                magnitude = s.add_f64s(magnitude, counted);
+            }
+        }
+        Difference {
+            dot: s.reduce_sum_f64s(dot),
+            golden_squares: s.reduce_sum_f64s(gg),
+            target_squares: s.reduce_sum_f64s(tt),
+            error_squares: s.reduce_sum_f64s(dd),
+            max_error: s.reduce_max_f64s(error),
+            max_excess: s.reduce_max_f64s(excess),
+            magnitude: s.reduce_sum_f64s(magnitude),
+            ..self.ratios()
         }
     }
-    golden_tail.iter().zip(target_tail).for_each(|(&g, &t)| step(0, g, t));
 }
 
 impl Difference {
-    /// For runs that fit in the first-level cache, since it goes over them three times.
-    pub fn of<F: Float + Into<f64>>(golden: &[F], target: &[F], rtol: f64) -> Self {
-        vectorized(
-            #[inline(always)]
-            || {
-                let [mut dot, mut gg, mut tt, mut dd] = [[0.0; LANES]; 4];
-                in_lanes(
-                    golden,
-                    target,
-                    #[inline(always)]
-                    |lane, g, t| {
-                        let (g, t): (f64, f64) = (g.into(), t.into());
-                        dot[lane] += g * t;
-                        gg[lane] += g * g;
-                        tt[lane] += t * t;
-                        dd[lane] += (t - g) * (t - g);
-                    },
-                );
-                let [mut error, mut excess, mut magnitude] = [[0.0; LANES]; 3];
-                in_lanes(
-                    golden,
-                    target,
-                    #[inline(always)]
-                    |lane, g, t| {
-                        let (g, t): (f64, f64) = (g.into(), t.into());
-                        error[lane] = larger(error[lane], (t - g).abs());
-                        excess[lane] = larger(excess[lane], (t - g).abs() - rtol * g.abs());
-                        magnitude[lane] += if g > MASKED { g.abs() } else { 0.0 };
-                    },
-                );
-                let [masked, tight, loose] =
-                    [MASKED, 0.001, 0.005].map(|x| F::from(x).unwrap_or(F::zero()));
-                let (mut relative, mut counts) = ([F::zero(); LANES], [[0u32; LANES]; 3]);
-                in_lanes(
-                    golden,
-                    target,
-                    #[inline(always)]
-                    |lane, g, t| {
-                        let shift = if g == F::zero() { F::epsilon() } else { F::zero() };
-                        let ratio = (((t + shift) - (g + shift)) / (g + shift)).abs();
-                        relative[lane] = larger(relative[lane], ratio);
-                        counts[0][lane] += u32::from(ratio < tight);
-                        counts[1][lane] += u32::from(ratio < loose);
-                        counts[2][lane] += u32::from(g > masked);
-                    },
-                );
-                let [tight, loose, unmasked] =
-                    counts.map(|lanes| u64::from(lanes.iter().sum::<u32>()));
-                let most = |lanes: [f64; LANES]| lanes.into_iter().fold(0.0, larger);
-                Self {
-                    dot: dot.iter().sum(),
-                    golden_squares: gg.iter().sum(),
-                    target_squares: tt.iter().sum(),
-                    error_squares: dd.iter().sum(),
-                    max_error: most(error),
-                    max_excess: most(excess),
-                    magnitude: magnitude.iter().sum(),
-                    unmasked,
-                    max_relative: most(relative.map(Into::into)),
-                    within: [tight, loose],
-                }
-            },
-        )
+    /// For runs that fit in the first-level cache, since it goes over them twice.
+    pub fn of<F: Real>(golden: &[F], target: &[F], rtol: f64) -> Self {
+        pulp::Arch::new().dispatch(Runs { golden, target, rtol })
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -133,6 +133,7 @@ impl Scan<'_> {
                 Some(self.entries_of(file, format!("{name}/{}", name_of(file)), slot))
             };
             node.entries.par_extend(files.par_iter().filter_map(read).flatten_iter());
+            node.entries.shrink_to_fit();
             let is_stray = |file: &PathBuf| names::tensor(&name_of(file)).is_none();
             self.add_loose(files.into_iter().filter(is_stray));
         }
