@@ -88,7 +88,7 @@ def slow_graph():
 
 def steps_of(root):
     """A dump's step folders, in order."""
-    return sorted(root.glob("atb_dump_data/data/*/*"), key=lambda step: int(step.name))
+    return sorted(root.glob("atb_dump_data/data/*/*/"), key=lambda step: int(step.name))
 
 
 def index_of(step):

@@ -112,6 +112,8 @@ def test_a_mapping_pairs_other_names(golden, target, tmp_path):
         assert cli("compare", golden, target, "--map", tmp_path / "map.json").returncode == 0
     with pytest.raises(ar.Error, match="Epx"):
         ar.compare(golden, target, mapping={"Epx": "指数"})
+    with pytest.raises(ar.Error, match="Nope"):
+        ar.compare(golden, target, mapping={"Exp": "Nope"})
 
 
 def test_the_folders_are_the_truth(golden, tmp_path):
@@ -229,3 +231,38 @@ def test_our_own_dumps_of_two_devices_match(tmp_path, device, rng):
     )
     shutil.rmtree(next(tmp_path.glob("b/**/1_ActivationOperation")))
     assert ar.compare(tmp_path / "a", tmp_path / "b").counts["unpaired"] == 2
+
+
+def test_no_tensor_is_passed_over_in_silence(golden, target, tmp_path):
+    for side, x in ("g", X), ("t", X + 5):
+        write(tmp_path / side / "in.bin", X)
+        np.save(tmp_path / side / "out.npy", x)
+        np.savez(tmp_path / f"{side}.npz", **{"._a": x, "kernel_tilingdata": x, "b/c": x})
+        for name in "12345678", "Add.a.1.1.7 (1)":
+            write(tmp_path / f"ge_{side}" / name, ge_file(name, 7, [], [x]))
+    assert "out.npy" in ar.compare(tmp_path / "g", tmp_path / "t").problems[0]
+    assert ar.compare(tmp_path / "g.npz", tmp_path / "t.npz").counts["differs"] == 3
+    assert ar.compare(tmp_path / "ge_g", tmp_path / "ge_t").counts["differs"] == 2
+    (target / "9_Gone").symlink_to("nowhere")
+    (golden / "statistic.csv").write_text(CSV_HEAD.replace(",", ";"))
+    comparison = ar.compare(golden, target)
+    assert (comparison.status, len(comparison.problems)) == (2, 2)
+
+
+def test_folders_pair_by_name_or_in_natural_order(tmp_path):
+    for root, names in ("a", "xyz"), ("b", "yz"):
+        for name in names:
+            write(tmp_path / root / name / "Add.a.1.1.7", ge_file("a", 7, [], [X + ord(name)]))
+    counts = ar.compare(tmp_path / "a", tmp_path / "b").counts
+    assert counts == {"match": 2, "differs": 0, "unpaired": 1, "unchecked": 0}
+    for root, names in ("c", ["rank2", "rank10"]), ("d", ["2_5", "10_6"]):
+        for rank, name in enumerate(names):
+            tree(tmp_path / root, chain(X + rank, STEPS), name)
+    assert ar.compare(tmp_path / "c", tmp_path / "d").status == 0
+
+
+@pytest.mark.parametrize("line", ["123456789;Add.a.1.1.7", "1.23457E+08,Add.a.1.1.7"])
+def test_a_mangled_list_of_long_names_is_named(tmp_path, line):
+    write(tmp_path / "123456789", ge_file("a", 7, [], [X]))
+    (tmp_path / "mapping.csv").write_text(line)
+    assert "mapping.csv" in ar.open_dump(tmp_path).problems[0]

@@ -186,3 +186,12 @@ def test_ge_files_know_their_padding(tmp_path, rng):
 def test_bad_options_are_named(options):
     with pytest.raises(ar.Error, match=f"{next(iter(options))}: given"):
         ar.compare(np.ones(1), np.ones(1), **options)
+
+
+@pytest.mark.parametrize("dtype", ["float16", BFLOAT16, "float32"])
+def test_the_usual_mask_hides_no_error_in_any_dtype(compared, dtype):
+    golden, target = (np.array([-10000] * 9 + [x], dtype) for x in (1, 20))
+    assert compared(golden, target).verdict == "differs"
+    figures = {"max": 1, "min": golden.min(), "mean": -9000, "l2norm": 30000}
+    assert compared(binfile(golden, data=False, **figures), golden).verdict == "match"
+    assert compared(binfile(golden, data=False, **figures), target).verdict == "differs"

@@ -246,7 +246,9 @@ def test_a_failed_write_raises_and_leaves_no_torn_file(tmp_path, device):
     """
     assert "File too large" in run_python(code, tmp_path, device)
     for path in files_under(tmp_path / "atb_dump_data/data"):
-        assert path.endswith(".json") or ar.load(tmp_path / "atb_dump_data/data" / path).array == 1
+        is_text = path.endswith((".json", ".txt"))
+        assert is_text or ar.load(tmp_path / "atb_dump_data/data" / path).array == 1
+    assert "File too large" in ar.compare(tmp_path, tmp_path).problems[0]
 
 
 def test_a_dump_that_cannot_start(tmp_path):

@@ -120,3 +120,21 @@ def test_a_ge_file_cut_anywhere_is_an_error(tmp_path):
     for length in range(len(whole)):
         with pytest.raises(ar.Error, match=r"Neg\.n\.1\.1\.5"):
             ar.load_op(write(tmp_path / "Neg.n.1.1.5", whole[:length]))
+
+
+def test_conversion_moves_named_axes(tmp_path, rng):
+    x = rng.standard_normal((2, 3, 4, 5), "float32")
+    source = write(tmp_path / "a.bin", binfile(x.transpose(0, 2, 3, 1), "NHWC"))
+    for format, stored in ("NCHW", x), ("NC1HWC0", blocked(x, "NC1HWC0")):
+        ar.convert(source, tmp_path / "b.bin", format=format)
+        np.testing.assert_equal(ar.load(tmp_path / "b.bin").array, stored)
+        ar.convert(tmp_path / "b.bin", tmp_path / "c.bin", format="NHWC")
+        assert (tmp_path / "c.bin").read_bytes() == source.read_bytes()
+
+
+def test_conversion_loses_no_extras(tmp_path):
+    source = write(tmp_path / "a.bin", binfile(X, layer=7))
+    ar.convert(source, tmp_path / "b.bin")
+    assert ar.load(tmp_path / "b.bin").attributes == {"layer": "7"}
+    with pytest.raises(ar.Error, match="layer"):
+        ar.convert(source, tmp_path / "b.bin", format="FRACTAL_NZ")

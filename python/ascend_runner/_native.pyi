@@ -283,8 +283,15 @@ class Run:
 
 @final
 class Dump:
-    def __new__(cls, path: _Path, staging_bytes: int) -> Self: ...
-    def finish(self) -> tuple[int, int, int, int]: ...
+    def __new__(
+        cls,
+        path: _Path,
+        selection: str,
+        staging_bytes: int,
+        max_bytes: int,
+        reserve_bytes: int | None,
+    ) -> Self: ...
+    def finish(self, cut_by: str | None) -> tuple[int, int, int, int]: ...
 
 @final
 class Profile:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -214,7 +215,10 @@ def _as_dump(given: Any, folder: Path) -> PathLike:
     else:
         return given
     folder.mkdir()
-    paths = [folder / f"{name.replace('%', '%25').replace('/', '%2F')}.bin" for name in arrays]
+    # Besides the separator, what would make the reader pass over a file is escaped.
+    special = re.compile(r"[%/]|^\.|_(?=tilingdata$)")
+    stems = [special.sub(lambda found: f"%{ord(found[0]):02X}", name) for name in arrays]
+    paths = [folder / f"{stem}.bin" for stem in stems]
     for path, array in zip(paths, arrays.values(), strict=True):
         save(path, array)
     return paths[0] if len(paths) == 1 else folder

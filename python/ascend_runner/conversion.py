@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from .tensor_files import read_numpy
 PathLike: TypeAlias = str | os.PathLike[str]
 ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 
+_AXIS_ORDERS = ("NCHW", "NHWC", "HWCN", "NCDHW", "NDHWC")
+_LOGICAL_AXES = {"NC1HWC0": "NCHW", "FRACTAL_Z": "NCHW", "NDC1HWC0": "NCDHW"}
 _SAFETENSORS_TYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -111,6 +114,14 @@ def _logical(tensor: StoredTensor | Array, shape: Sequence[int] | None, stored: 
     return array
 
 
+def _reordered(array: Array, source: str, target: str) -> Array:
+    """Moves the axes, if both formats name the same ones."""
+    given, wanted = (_LOGICAL_AXES.get(format, format) for format in (source, target))
+    if given in _AXIS_ORDERS and sorted(given) == sorted(wanted) and len(given) == array.ndim:
+        return array.transpose([given.index(axis) for axis in wanted])
+    return array
+
+
 def convert(
     source: PathLike,
     target: PathLike,
@@ -144,9 +155,18 @@ def convert(
     only = tensors[names[0]]
     if suffix == ".npy":
         _write_npy(target, _logical(only, shape, stored))
+    elif isinstance(only, StoredTensor) and (only.attributes or only.objects):
+        is_own_file = tensor is None and Path(source).is_file()
+        if not is_own_file or format is not None or shape is not None:
+            extras = [*only.attributes, *only.objects]
+            raise Error(f"{source} also has {extras}, which a new .bin file would lose; use .npy")
+        with _replacing(target) as written:
+            shutil.copy(source, written)
     elif format is None and shape is None:
         save(target, only)
     else:
         array, format = _logical(only, shape, False), format or "ND"
+        if isinstance(only, StoredTensor):
+            array = _reordered(array, only.format, format.upper())
         _native.save(target, to_format(array, format), format, array.shape)
     return names

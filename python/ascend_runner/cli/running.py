@@ -11,6 +11,7 @@ import click
 import ascend_runner as ar
 
 from ..tensor_files import read_inputs, write_outputs
+from .dump_options import dump_as_asked, dump_options
 from .group import FAULT_FOUND, NOT_DONE, commands
 
 
@@ -29,7 +30,7 @@ from .group import FAULT_FOUND, NOT_DONE, commands
 @click.option(
     "--reuse-executors/--no-reuse-executors", default=True, help="Keep aclnn executors on an NPU."
 )
-@click.option("--dump", type=click.Path(), metavar="DIR", help="Dump every operator.")
+@dump_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end.")
 def generate(
     model: str,
@@ -37,13 +38,12 @@ def generate(
     max_new_tokens: int,
     dtype: str,
     device: str,
-    dump: str | None,
     as_json: bool,
-    **runner_options: bool,
+    **options: Any,
 ) -> None:
     """Continue a text greedily with a Llama-family MODEL: a Hugging Face name or a folder."""
     on_text = None if as_json else lambda text: click.echo(text, nl=False, color=True)
-    with nullcontext() if dump is None else ar.dump(dump) as dumped:
+    with dump_as_asked(options) as dumped:
         result = ar.generate(
             model,
             prompt,
@@ -51,7 +51,7 @@ def generate(
             dtype=dtype,
             device=device,
             on_text=on_text,
-            **runner_options,
+            **options,
         )
         if not as_json:
             click.echo()
@@ -62,7 +62,8 @@ def generate(
     if dumped:
         size = f"{dumped.bytes / 1e6:.1f} MB"
         click.echo(
-            f"dumped {dumped.tensors} tensors of {dumped.runs} steps ({size}) into {dump}", err=True
+            f"dumped {dumped.tensors} tensors of {dumped.runs} steps ({size}) into {dumped.path}",
+            err=True,
         )
 
 
@@ -71,7 +72,7 @@ def generate(
 @click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
 @click.option("-o", "--output", type=click.Path(), metavar="FILE.npz", help="Save the outputs.")
 @click.option("--device", default="cpu", show_default=True)
-@click.option("--dump", type=click.Path(), metavar="DIR", help="Dump every operator.")
+@dump_options
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace for Perfetto.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def run(
@@ -79,9 +80,9 @@ def run(
     inputs: tuple[str, ...],
     output: str | None,
     device: str,
-    dump: str | None,
     profile: str | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Run an ONNX MODEL on .npy, .bin or .npz files.
 
@@ -91,7 +92,7 @@ def run(
     graph = ar.from_onnx(model)
     arrays, runner = read_inputs(inputs, list(graph.inputs)), ar.Runner(graph, device)
     with (
-        nullcontext() if dump is None else ar.dump(dump) as dumped,
+        dump_as_asked(options) as dumped,
         nullcontext() if profile is None else ar.profile(profile) as profiled,
     ):
         results = runner(arrays)
@@ -108,7 +109,7 @@ def run(
     if profiled:
         click.echo(profiled.table(), err=as_json)
     if dumped:
-        click.echo(f"dumped {dumped.tensors} tensors into {dump}", err=True)
+        click.echo(f"dumped {dumped.tensors} tensors into {dumped.path}", err=True)
 
 
 def _parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:

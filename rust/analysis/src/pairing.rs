@@ -292,6 +292,13 @@ impl<'a> Pairer<'a> {
     }
 }
 
+/// Whatever a mapping may call it.
+fn names_of(node: &Node) -> impl Iterator<Item = &str> {
+    let tails = node.path.match_indices('/').map(|(at, _)| &node.path[at + 1..]);
+    let own = [node.identity.as_deref(), node.ge.as_ref().map(|ge| ge.name.as_str())];
+    [&*node.path, &*node.type_name].into_iter().chain(own.into_iter().flatten()).chain(tails)
+}
+
 fn given_node(dump: &Dump) -> Option<&Node> {
     let (Level::OneNode(depth), [step]) = (dump.level, &dump.steps[..]) else { return None };
     (0..depth).try_fold(step.nodes.first()?, |node, _| node.children.first())
@@ -312,10 +319,19 @@ pub(crate) fn pair<'a>(
         let are_single =
             dumps.iter().all(|dump| dump.level != Level::Steps && dump.steps.len() == 1);
         let first_number = |steps: &[Step]| steps.iter().find_map(|step| step.number);
+        let [ours, theirs] = [golden, target].map(|steps| {
+            let unnumbered = steps.iter().filter(|step| step.number.is_none());
+            unnumbered.map(|step| &step.label).filter(|x| !x.is_empty()).collect::<HashSet<_>>()
+        });
+        let share_names = !ours.is_disjoint(&theirs);
         let keys = |own: &[Step], other: &[Step]| -> Vec<_> {
             // A step that was renamed has lost its number.
             let number = |step: &Step| step.number.or(first_number(other)).filter(|_| !are_single);
-            own.iter().map(|step| Some((step.process, number(step)))).collect()
+            let key = |step: &Step| match share_names && step.number.is_none() {
+                true => Err(step.label.clone()),
+                false => Ok((step.process, number(step))),
+            };
+            own.iter().map(key).map(Some).collect()
         };
         for (g, t) in
             merged(golden.len(), &by_occurrence(&keys(golden, target), &keys(target, golden)))
@@ -323,12 +339,19 @@ pub(crate) fn pair<'a>(
             pairer.add_steps([g.map(|at| &golden[at]), t.map(|at| &target[at])]);
         }
     }
-    let mut unused: Vec<_> =
-        renamed.iter().filter(|(key, _)| !pairer.used_keys.contains(key.as_str())).collect();
+    let mut nodes = Vec::new();
+    for step in target.iter().filter(|_| !renamed.is_empty()) {
+        all_below(&step.nodes, &mut nodes);
+    }
+    let known: HashSet<_> = nodes.into_iter().flat_map(names_of).collect();
+    let is_unused = |(key, value): &(&String, &String)| {
+        !pairer.used_keys.contains(key.as_str()) || !known.contains(value.as_str())
+    };
+    let mut unused: Vec<_> = renamed.iter().filter(is_unused).collect();
     unused.sort();
     ensure!(
         unused.is_empty(),
-        "the mapping takes {:?} to {:?}, but that is no name in the golden dump, and no pair of paths in the two",
+        "the mapping takes {:?} to {:?}, but the two dumps have no such names, or no such paths",
         unused[0].0,
         unused[0].1
     );

@@ -2,6 +2,7 @@
 
 use ar_core::{DType, Error, Format, Result};
 use ar_formats::stored::{Element, Figures, Stored};
+use ar_kernels::difference::MASKED;
 use serde::Serialize;
 
 use crate::Progress;
@@ -252,7 +253,12 @@ fn by_statistics(
     };
     let tolerance = Tolerance::between(dtypes[0], dtypes[1], overrides);
     let finite = |figure: f64| if figure.is_finite() { figure.abs() } else { 0.0 };
-    let scale = finite(golden[3]) / (elements(&pair[0].dims).max(1) as f64).sqrt();
+    let [max, min, _, norm] = golden;
+    let scale = match min <= MASKED {
+        // A mask swamps the norm, and only the max says how large the real values are.
+        true if max > MASKED => finite(max),
+        _ => finite(norm) / (elements(&pair[0].dims).max(1) as f64).sqrt(),
+    };
     let (rtol, atol) = (tolerance.rtol.max(1e-12), tolerance.atol(scale) + PRINTED);
     // Zeros of padding leave only the norm as it was.
     let is_comparable =

@@ -1,6 +1,6 @@
 //! Files that appear whole or not at all, with the modes that the vendor's tools insist on.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
@@ -11,7 +11,7 @@ use ar_core::{Error, Result};
 use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
-const FILE_MODE: u32 = 0o640;
+pub(crate) const FILE_MODE: u32 = 0o640;
 const FOLDER_MODE: u32 = 0o750;
 const OPEN_FILES: &str = "/proc/self/fd";
 /// From this size, allocating a file's blocks at once is quicker than doing so while writing.
@@ -107,6 +107,18 @@ impl PendingFile {
     }
 }
 
+pub struct DiskSpace {
+    pub total: u64,
+    pub free: u64,
+}
+
+pub fn disk_space(path: &Path) -> Result<DiskSpace> {
+    let disk = rustix::fs::statvfs(path).map_err(|cause| Error::io("measure", path, cause))?;
+    let [total, free] = [disk.f_blocks, disk.f_bavail].map(|n| n.saturating_mul(disk.f_frsize));
+    // Some network and virtual file systems report no size at all.
+    Ok(DiskSpace { total, free: if total == 0 { u64::MAX } else { free } })
+}
+
 pub fn create_folders(path: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path);
     created.map_err(|cause| Error::io("create the folder", path, cause))
@@ -121,16 +133,8 @@ pub fn claim_folder(path: &Path) -> Result<bool> {
     }
 }
 
-/// Makes `target` a hard link to `source`, or a copy where the file system has no link to give.
-/// Returns whether it is a link.
-pub fn link_or_copy(source: &Path, target: &Path) -> Result<bool> {
-    if fs::hard_link(source, target).is_ok() {
-        return Ok(true);
-    }
-    copy(source, target).map(|()| false)
-}
-
-fn copy(source: &Path, target: &Path) -> Result<()> {
+/// The copy appears whole, and fails if its name is taken.
+pub fn copy(source: &Path, target: &Path) -> Result<()> {
     let mut pending = PendingFile::create(target, 0)?;
     File::open(source)
         .and_then(|mut source| io::copy(&mut source, &mut pending.file))
@@ -140,6 +144,8 @@ fn copy(source: &Path, target: &Path) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -165,12 +171,12 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_stands_in_for_a_link_and_overwrites_nothing() {
+    fn a_copy_overwrites_nothing() {
         let folder = tempfile::tempdir().unwrap();
         let [source, target] = ["source", "target"].map(|name| folder.path().join(name));
         fs::write(&source, b"weights").unwrap();
         copy(&source, &target).unwrap();
         assert_eq!(fs::read(&target).unwrap(), b"weights");
-        assert!(link_or_copy(&source, &target).is_err());
+        assert!(copy(&source, &target).is_err());
     }
 }

@@ -4,6 +4,7 @@ pub mod binfile;
 pub mod dump;
 pub mod files;
 pub mod ge;
+pub mod mark;
 pub mod statistics;
 pub mod stored;
 pub mod tree;

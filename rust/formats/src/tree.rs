@@ -56,9 +56,17 @@ impl Entry {
 
     /// The path in the row starts at `atb_dump_data`, which is all of it that msprobe reads. That
     /// keeps commas and other text in the dump's own location out of the file.
-    pub fn row(&self, process: &str, step: u64, statistics: &Statistics) -> String {
+    pub fn row(
+        &self,
+        process: &str,
+        step: u64,
+        statistics: Option<&Statistics>,
+        has_file: bool,
+    ) -> String {
         let Self { path, columns } = self;
-        format!("{process},{step},{columns},{statistics},{DATA_FOLDER}/{process}/{step}/{path}\n")
+        let figures = statistics.map_or_else(|| "N/A,N/A,N/A,N/A".into(), Statistics::to_string);
+        let path = if has_file { &format!("{DATA_FOLDER}/{process}/{step}/{path}") } else { "N/A" };
+        format!("{process},{step},{columns},{figures},{path}\n")
     }
 }
 

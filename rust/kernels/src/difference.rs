@@ -6,7 +6,8 @@ use pulp::{Simd, WithSimd};
 /// Numbers that are widened to float64 at a time. Every vector length divides it.
 const CHUNK: usize = 128;
 /// Attention masks hold this or less. They would swamp a mean of the real values.
-pub const MASKED: f64 = -1e4;
+/// It is -10,000 as bfloat16 rounds it.
+pub const MASKED: f64 = -9984.0;
 
 /// Sums are in float64. Below, g is a golden value, t the target's, and d is `|t - g|`.
 #[derive(Clone, Copy, Debug, Default)]

@@ -6,6 +6,7 @@ use ar_core::program::{Arg, Region, Role};
 use ar_core::{Op, TensorDesc};
 
 use crate::Plan;
+use crate::dump::Schedule;
 use crate::plan::TaskInfo;
 
 impl Plan {
@@ -169,6 +170,11 @@ impl Plan {
         ));
         lines.push(format!("Tiling: {} bytes", self.tiling_size()));
         lines.push(format!("Arguments: {} bytes", self.args_size()));
+        let (each_run, weights) = Schedule::full_bytes(self);
+        let at_least = if self.is_last() { "" } else { "at least " };
+        lines.push(format!(
+            "Full dump: {at_least}{each_run} bytes a run, and {weights} of weights once"
+        ));
 
         let syncs = self.host_syncs();
         lines.push(format!("\nHost synchronisations inside a run: {}", syncs.len()));

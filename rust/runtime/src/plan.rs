@@ -1,6 +1,6 @@
 //! Setup: from a graph and its shapes to an immutable plan. No device work happens here.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
 use ar_core::graph::{Node, Segments, ValueId};
@@ -49,7 +49,7 @@ pub struct Plan {
     pub(crate) executable: Arc<dyn Executable>,
     /// For each variable, whether a task writes it.
     pub(crate) updates: Vec<bool>,
-    pub(crate) dump_schedule: OnceLock<Arc<Schedule>>,
+    pub(crate) dump_schedule: Mutex<Option<Arc<Schedule>>>,
     program: Arc<Program>,
     layout: Layout,
     /// The tasks' tiling bytes, if they have any.
@@ -221,7 +221,7 @@ impl Plan {
             executable: device.load(program.clone(), kernels, options.shortcuts)?,
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
-            dump_schedule: OnceLock::new(),
+            dump_schedule: Mutex::default(),
             graph,
             runner_id,
             shapes,

@@ -3,27 +3,37 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use ar_core::{Error, Result};
+use ar_core::{Error, Result, ensure};
 
 use super::names::{self, name_of};
 use super::{Entry, GeFacts, Node, Slot};
 use crate::ge::{self, FileName, Port};
+use crate::stored::Opened;
 
 pub(super) const MAPPING_FILE: &str = "mapping.csv";
 
 /// The real names of the files that are stored under a hash, because those were too long.
 pub(super) fn real_names(mapping: &Path) -> Result<HashMap<String, String>> {
-    let read = || -> csv::Result<_> {
+    let read = || -> Result<_> {
         let mut builder = csv::ReaderBuilder::new();
         let reader =
-            builder.has_headers(false).flexible(true).trim(csv::Trim::All).from_path(mapping)?;
-        // The writer quotes nothing, and a name may have commas.
-        let pair = |fields: csv::StringRecord| {
-            (fields[0].to_owned(), fields.iter().skip(1).collect::<Vec<_>>().join(","))
+            builder.has_headers(false).flexible(true).trim(csv::Trim::All).from_path(mapping);
+        let pair = |fields: csv::Result<csv::StringRecord>| {
+            let fields = fields.map_err(Error::new)?;
+            // The writer quotes nothing, and a name may have commas.
+            let (hash, name) = (&fields[0], fields.iter().skip(1).collect::<Vec<_>>().join(","));
+            let is_hash = hash.bytes().all(|byte| byte.is_ascii_digit());
+            ensure!(is_hash, "a line starts with {hash:?}, expected digits and then a comma");
+            Ok((hash.to_owned(), name.trim_end_matches(',').trim_matches('"').to_owned()))
         };
-        reader.into_records().map(|fields| fields.map(pair)).collect()
+        reader.map_err(Error::new)?.into_records().map(pair).collect()
     };
     read().map_err(|cause| Error::io("read", mapping, cause))
+}
+
+/// Whether it starts with a length, whose high bytes are zero, and then the header's version field.
+pub(super) fn looks_like_ge(file: &Path) -> bool {
+    Opened::new(file).and_then(|file| file.read(4, 5)).is_ok_and(|start| start == [0, 0, 0, 0, 10])
 }
 
 /// The device that a folder of GE files is below, and whether the folder is that device's own.

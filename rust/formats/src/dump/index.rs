@@ -111,9 +111,9 @@ impl Index {
         first_damage
     }
 
-    /// Whether it holds anything that `nodes` lack.
+    /// Whether it may hold anything that `nodes` lack.
     pub fn is_needed_beside(&self, nodes: &[Node]) -> bool {
-        !has_entries(nodes) || self.rows.iter().any(|row| !row.has_file)
+        !has_entries(nodes) || self.rows.is_empty() || self.rows.iter().any(|row| !row.has_file)
     }
 
     /// Adds the tensors under `prefix` that have no file, and counts those whose file is missing.

@@ -35,8 +35,20 @@ pub(super) fn side(folder: &str) -> Option<Side> {
 
 pub(super) fn is_binfile(file: &str) -> bool {
     // Archives from macOS put a hidden twin beside each file.
-    !file.starts_with('.')
+    !file.starts_with("._")
         && Path::new(file).extension().is_some_and(|x| x.eq_ignore_ascii_case("bin"))
+}
+
+pub(super) fn is_array_file(file: &Path) -> bool {
+    let suffixes = ["npy", "npz", "safetensors"];
+    file.extension().is_some_and(|x| suffixes.iter().any(|known| x.eq_ignore_ascii_case(known)))
+}
+
+/// Sorts `rank2` before `rank10`.
+pub(super) fn natural_order(path: &Path) -> Vec<(Option<u64>, Vec<u8>)> {
+    let bytes = path.as_os_str().as_encoded_bytes();
+    let runs = bytes.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| (str::from_utf8(run).ok().and_then(number), run.to_vec())).collect()
 }
 
 /// Whether `intensor<index>[_<port>].bin`, or its like, is an output, and its index.

@@ -1,6 +1,6 @@
 //! Walks a folder, and tells steps from operators by what they hold, since any may be renamed.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -16,6 +16,7 @@ use super::names::{self, name_of};
 use super::references::Resolver;
 use super::{Dump, Entry, Level, Node, Slot, Step};
 use crate::ge::FileName;
+use crate::mark;
 use crate::stored::Opened;
 use crate::tree::{INDEX_FILE, PARAMS_FILE};
 
@@ -74,6 +75,10 @@ impl Scan<'_> {
         lock(&self.problems).push(problem.to_string());
     }
 
+    fn report_marks(&self, listing: &Listing) {
+        listing.files.iter().filter_map(|file| mark::problem(file)).for_each(|x| self.report(x));
+    }
+
     fn list(&self, folder: &Path) -> Listing {
         let mut listing = Listing::default();
         let depth = folder.strip_prefix(self.root).map_or(0, |below| below.components().count());
@@ -86,7 +91,9 @@ impl Scan<'_> {
             for entry in fs::read_dir(folder)? {
                 let entry = entry?;
                 let (path, kind) = (entry.path(), entry.file_type()?);
-                if kind.is_symlink() && path.is_dir() {
+                if kind.is_symlink() && !path.exists() && !names::is_binfile(&name_of(&path)) {
+                    self.report(Error::io("read", &path, "it is a link that leads nowhere"));
+                } else if kind.is_symlink() && path.is_dir() {
                     let target = path.canonicalize()?;
                     let is_new = !target.starts_with(self.root) && !self.root.starts_with(&target);
                     listing
@@ -150,6 +157,8 @@ impl Scan<'_> {
             let listing = self.list(&folder);
             let is_numbered = names::numbered(&name_of(&folder)).is_some();
             if listing.file(INDEX_FILE).is_none() && (is_numbered || listing.has_sides()) {
+                // A process's folder is named like an operator's.
+                self.report_marks(&listing);
                 return self.node(&folder, listing);
             }
             self.container(&folder, listing);
@@ -159,6 +168,7 @@ impl Scan<'_> {
     }
 
     fn container(&self, folder: &Path, listing: Listing) {
+        self.report_marks(&listing);
         let index = listing.file(INDEX_FILE).cloned();
         self.add_files(folder, listing.files);
         let nodes = self.nodes_among(listing.folders);
@@ -192,7 +202,8 @@ impl Scan<'_> {
 
     fn add_loose(&self, files: impl Iterator<Item = PathBuf>) {
         let is_tensor = |file: &PathBuf| {
-            names::is_binfile(&name_of(file)) && !name_of(file).contains("tilingdata")
+            let is_tiling = name_of(file).ends_with("_tilingdata.bin");
+            names::is_array_file(file) || (names::is_binfile(&name_of(file)) && !is_tiling)
         };
         lock(&self.loose).extend(files.filter(is_tensor));
     }
@@ -207,7 +218,11 @@ impl Scan<'_> {
             let name = name_of(file);
             let is_hash = name.len() > 8 && name.bytes().all(|byte| byte.is_ascii_digit());
             let real = real_names.get(&*name).map(String::as_str);
-            let real = real.or((is_hash || FileName::parse(&name).is_some()).then_some(&name))?;
+            let is_ge = || {
+                let is_renamed = || !names::is_binfile(&name) && ge_folder::looks_like_ge(file);
+                is_hash || FileName::parse(&name).is_some() || is_renamed()
+            };
+            let real = real.or_else(|| is_ge().then_some(&name))?;
             (!self.stop.load(Ordering::Relaxed)).then(|| ge_folder::read_node(file, real))
         };
         let mut nodes: Vec<_> = files.par_iter().filter_map(read).collect();
@@ -249,7 +264,9 @@ impl Scan<'_> {
         // A GE file starts with a length, whose high bytes are zero, and a BinFile with text.
         let start = Opened::new(path).and_then(|file| file.read(4, 4)).unwrap_or_default();
         if name.eq_ignore_ascii_case(INDEX_FILE) {
-            self.add_step(path.parent().unwrap_or(path), Vec::new(), Some(path), &[]);
+            let step = path.parent().unwrap_or(path);
+            self.report_marks(&self.list(step));
+            self.add_step(step, Vec::new(), Some(path), &[]);
             return Level::OneStep;
         } else if start == [0; 4] || FileName::parse(real_name).is_some() {
             self.add_alone(vec![ge_folder::read_node(path, real_name).0]);
@@ -285,6 +302,7 @@ impl Scan<'_> {
                 Level::Steps
             };
         };
+        self.report_marks(&self.list(step));
         let inside =
             |node, folder: &&Path| Node { children: vec![node], ..Node::named(&name_of(folder)) };
         let Some(node) = self.node(start, listing) else { return Level::Steps };
@@ -298,12 +316,17 @@ impl Scan<'_> {
 
 /// Numbers the processes, and names every node.
 fn arrange(mut found: Vec<Found>, root: &Path) -> Vec<Step> {
-    found.sort_by(|a, b| (&a.process, a.number, &a.folder).cmp(&(&b.process, b.number, &b.folder)));
+    found.sort_by_cached_key(|Found { process: (ids, above), number, folder, .. }| {
+        (*ids, names::natural_order(above), *number, names::natural_order(folder))
+    });
     // Steps that were renamed have only their folders to tell them apart.
     let key =
         |step: &Found| (step.process.1.clone(), step.number.is_none().then(|| step.folder.clone()));
-    let mut processes: Vec<_> = found.iter().map(key).collect();
-    processes.dedup();
+    let mut processes = HashMap::new();
+    for step in &found {
+        let next = processes.len();
+        processes.entry(key(step)).or_insert(next);
+    }
     let in_trees =
         || found.iter().filter(|step| step.process.0.0 != u64::MAX).map(|step| &step.folder);
     let shared = in_trees()
@@ -316,7 +339,7 @@ fn arrange(mut found: Vec<Found>, root: &Path) -> Vec<Step> {
             Ok(below) if !is_one => below.to_string_lossy().into_owned(),
             _ => step.number.map_or_else(String::new, |number| number.to_string()),
         };
-        let process = processes.iter().position(|known| *known == key(&step)).unwrap_or(0);
+        let process = processes[&key(&step)];
         let Found { number, mut nodes, .. } = step;
         nodes.par_iter_mut().for_each(|node| node.finish(&label, false));
         Step { process, number, label, nodes }
@@ -339,6 +362,16 @@ pub(super) fn open(path: &Path, stop: &AtomicBool) -> Result<Dump> {
 
     let mut loose = std::mem::take(&mut *lock(&scan.loose));
     loose.sort();
+    let arrays: Vec<_> = loose.extract_if(.., |file| names::is_array_file(file)).collect();
+    if let Some(first) = arrays.first() {
+        // Beside a dump they are likely its conversions. Among single files they are more of those.
+        let list = if lock(&scan.steps).is_empty() { &scan.problems } else { &scan.notes };
+        lock(list).push(format!(
+            "{} and files of its kind ({} in all) are read only when given singly",
+            first.display(),
+            arrays.len()
+        ));
+    }
     let name =
         |file: &Path| file.strip_prefix(&root).unwrap_or(file).to_string_lossy().into_owned();
     if !loose.is_empty() {

@@ -2,14 +2,17 @@
 //!
 //! Streams only copy tensors into a bounded staging pool. Background threads write the files.
 
+mod budget;
 mod observer;
 mod ports;
 mod schedule;
+mod selection;
 mod session;
 mod tensor_file;
 mod writers;
 
 pub(crate) use schedule::Schedule;
+pub use selection::{Content, Selection};
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -48,22 +51,35 @@ pub struct Summary {
     pub peak_staging_bytes: usize,
 }
 
+pub struct Options {
+    pub selection: Selection,
+    pub staging_bytes: usize,
+    /// The most tensor data to write.
+    pub max_bytes: u64,
+    /// The free space to leave, if not the default.
+    pub reserve_bytes: Option<u64>,
+}
+
 impl Dump {
-    pub fn start(root: &Path, staging_bytes: usize) -> Result<Self> {
+    pub fn start(root: &Path, options: Options) -> Result<Self> {
         let mut active = lock(ACTIVE.get());
         if let Some((session, _)) = &*active {
             bail!("a dump into {} is already in progress", session.root().display());
         }
-        let session = Arc::new(Session::new(root, staging_bytes)?);
+        let session = Arc::new(Session::new(root, options)?);
         let (writers, threads) = Writers::start(&session)?;
         *active = Some((session.clone(), writers));
         Ok(Self { session, threads, process: ProcessId::current() })
     }
 
     /// Waits for the dumped runs and their files, and reports the first failure to write.
-    pub fn finish(mut self) -> Result<Summary> {
+    /// `cut_by` is what ended the program's work early, which leaves the dump marked as incomplete.
+    pub fn finish(mut self, cut_by: Option<&str>) -> Result<Summary> {
         self.stop();
-        self.session.check().map(|()| self.session.summary())
+        if self.process == ProcessId::current() {
+            self.session.end(cut_by)?;
+        }
+        Ok(self.session.summary())
     }
 
     fn stop(&mut self) {
@@ -99,14 +115,22 @@ impl RunDump {
     pub fn begin(plan: &Plan, device: &dyn Device) -> Result<Option<Self>> {
         let Some((session, writers)) = lock(ACTIVE.get()).clone() else { return Ok(None) };
         session.check()?;
-        let step = session.begin_step(plan.runner_id, device.ordinal());
+        let Some(run) = session.count_run(plan.runner_id, device.ordinal()) else {
+            return Ok(None);
+        };
+        let schedule = Schedule::of(plan, &session.selection);
+        session.add_offer(&schedule.offer);
+        if schedule.entry_count == 0 && *session.selection != Selection::default() {
+            return Ok(None);
+        }
+        let step = session.begin_step(run, device.ordinal(), schedule.entry_count);
         let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
         Ok(Some(Self { step: Arc::new(step), writers }))
     }
 
     /// The observer of one segment.
     pub fn observer(&self, plan: &Plan) -> Result<Box<dyn Observer>> {
-        let schedule = plan.dump_schedule.get_or_init(|| Arc::new(Schedule::of(plan))).clone();
+        let schedule = Schedule::of(plan, &self.step.session.selection);
         // Only the last segment knows every operator's parameters.
         if plan.is_last() {
             self.step.session.record(self.step.add_topology(&schedule));

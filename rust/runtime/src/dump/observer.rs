@@ -45,7 +45,7 @@ impl DumpObserver {
         }
         for number in 0..placement.chunk_count() {
             session.check()?;
-            let bytes = number * CHUNK_BYTES..capture.desc.bytes().min((number + 1) * CHUNK_BYTES);
+            let bytes = number * CHUNK_BYTES..placement.bytes().min((number + 1) * CHUNK_BYTES);
             let lease = session.staging.lease(bytes.len());
             let mut snapshot = tap.snapshot(capture.buffer, bytes)?;
             let (file, placement) = (file.clone(), placement.clone());

@@ -7,10 +7,12 @@ use ar_core::device::Side;
 use ar_core::graph::{Child, ValueId, folder_name};
 use ar_core::op::DumpForm;
 use ar_core::program::Region;
+use ar_core::sync::lock;
 use ar_core::{HostBuffer, Signature, TensorDesc};
 use ar_formats::tree::{Entry, PARAMS_FILE, Place, Topology};
 
 use super::ports::{Port, ScopePorts, scope_ports};
+use super::selection::{Offer, Selection};
 use crate::Plan;
 
 /// One copy of a tensor. A scope's file is a hard link to that of the operator inside it.
@@ -36,11 +38,17 @@ pub(crate) struct Schedule {
     /// `Block_0`
     pub(super) name: String,
     pub(super) topology: String,
+    /// How many files a whole run has.
+    pub(super) entry_count: usize,
+    pub(super) selection: Arc<Selection>,
+    pub(super) offer: Offer,
 }
 
 struct Builder<'a> {
     plan: &'a Plan,
     scopes: &'a [ScopePorts],
+    selection: &'a Selection,
+    offer: Offer,
     /// The name that the topology gives each piece of storage.
     tensor_names: HashMap<ValueId, String>,
     nodes: Vec<NodeFiles>,
@@ -50,11 +58,36 @@ struct Builder<'a> {
 }
 
 impl Schedule {
-    pub(super) fn of(plan: &Plan) -> Self {
+    /// The plan keeps the last one.
+    pub(super) fn of(plan: &Plan, selection: &Arc<Selection>) -> Arc<Self> {
+        let mut kept = lock(&plan.dump_schedule);
+        kept.take_if(|schedule| schedule.selection != *selection);
+        kept.get_or_insert_with(|| Arc::new(Self::new(plan, selection))).clone()
+    }
+
+    /// The tensor data that a full dump writes: that of each run, and the weights, which go once.
+    pub(crate) fn full_bytes(plan: &Plan) -> (usize, usize) {
+        let (mut each_run, mut weights) = (0, HashMap::new());
+        let schedule = Self::new(plan, &Arc::default());
+        for capture in schedule.nodes.iter().flat_map(|node| node.before.iter().chain(&node.after))
+        {
+            match &capture.weight {
+                Some(weight) => {
+                    weights.insert((weight.as_ptr(), capture.desc), capture.desc.bytes());
+                }
+                None => each_run += capture.desc.bytes(),
+            }
+        }
+        (each_run, weights.values().sum())
+    }
+
+    fn new(plan: &Plan, selection: &Arc<Selection>) -> Self {
         let graph = plan.graph();
         let mut builder = Builder {
             plan,
             scopes: &scope_ports(graph, plan.segments()),
+            selection,
+            offer: Offer::default(),
             tensor_names: HashMap::new(),
             nodes: graph.nodes().iter().map(|_| NodeFiles::default()).collect(),
             captures: HashMap::new(),
@@ -63,6 +96,9 @@ impl Schedule {
         let topology = builder.visit(Child::Scope(0));
         Self {
             nodes: builder.nodes,
+            entry_count: builder.entry_count,
+            selection: selection.clone(),
+            offer: builder.offer,
             name: folder_name(&topology.op_name),
             topology: serde_json::to_string(&topology).expect("strings and lists serialise"),
         }
@@ -87,14 +123,15 @@ impl Builder<'_> {
             internal_tensors: None,
             nodes: None,
         };
+        let place = self.selection.takes(&place, &mut self.offer).then_some(&place);
         match child {
-            Child::Node(index) => self.visit_node(index, &place, &mut topology),
-            Child::Scope(index) => self.visit_scope(index, &place, &mut topology),
+            Child::Node(index) => self.visit_node(index, place, &mut topology),
+            Child::Scope(index) => self.visit_scope(index, place, &mut topology),
         }
         topology
     }
 
-    fn visit_node(&mut self, index: usize, place: &Place, topology: &mut Topology) {
+    fn visit_node(&mut self, index: usize, place: Option<&Place>, topology: &mut Topology) {
         let node = &self.plan.graph().nodes()[index];
         let inputs: Vec<_> =
             node.inputs.iter().map(|&v| Signature::from(self.plan.desc(v))).collect();
@@ -117,12 +154,13 @@ impl Builder<'_> {
             &form.outputs,
         );
         if let Some(params) = form.params {
-            let file = (format!("{}/{PARAMS_FILE}", place.folder), format!("{params}\n"));
-            (self.nodes[index].params, topology.param) = (Some(Arc::new(file)), params);
+            let file = |at: &Place| (format!("{}/{PARAMS_FILE}", at.folder), format!("{params}\n"));
+            self.nodes[index].params = place.map(file).map(Arc::new);
+            topology.param = params;
         }
     }
 
-    fn visit_scope(&mut self, index: usize, place: &Place, topology: &mut Topology) {
+    fn visit_scope(&mut self, index: usize, place: Option<&Place>, topology: &mut Topology) {
         let (graph, ports) = (self.plan.graph(), &self.scopes[index]);
         let mut name_all = |role: &str, values: &mut dyn Iterator<Item = ValueId>| -> Vec<String> {
             let name = |(number, value): (usize, ValueId)| {
@@ -150,10 +188,10 @@ impl Builder<'_> {
         topology.out_tensors = self.add_files(place, Side::After, &ports.outputs, &[]);
     }
 
-    /// Schedules one side's files, and returns the tensors' names.
+    /// Schedules one side's files if they have a `place`, and returns the tensors' names.
     fn add_files(
         &mut self,
-        place: &Place,
+        place: Option<&Place>,
         side: Side,
         ports: &[Port],
         names: &[&str],
@@ -161,6 +199,10 @@ impl Builder<'_> {
         let graph = self.plan.graph();
         let add = |(index, &Port { value, node }): (usize, &Port)| {
             let (buffer, desc) = (graph.values()[value].storage, *self.plan.desc(value));
+            let name = self.tensor_names[&buffer].clone();
+            let Some(place) = place.filter(|_| self.selection.takes_side(side)) else {
+                return name;
+            };
             let files = &mut self.nodes[node];
             let list = if side == Side::Before { &mut files.before } else { &mut files.after };
             let key = (node, side == Side::After, buffer, desc);
@@ -178,7 +220,7 @@ impl Builder<'_> {
             let capture = Arc::get_mut(&mut list[position]).expect("not shared until it is built");
             capture.entries.push((self.entry_count, entry));
             self.entry_count += 1;
-            self.tensor_names[&buffer].clone()
+            name
         };
         ports.iter().enumerate().map(add).collect()
     }

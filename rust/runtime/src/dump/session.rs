@@ -1,6 +1,7 @@
 //! What the runs of one dump share: its folders, its stored weights and its first error.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::hash_map::Entry::{Occupied, Vacant};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -9,19 +10,24 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use ar_core::sync::lock;
 use ar_core::{Error, HostBuffer, Result, TensorDesc, ensure};
 use ar_formats::files::{PendingFile, claim_folder, create_folders};
+use ar_formats::mark::Mark;
 use ar_formats::statistics::Statistics;
 use ar_formats::tree::{DATA_FOLDER, Entry, INDEX_FILE, INDEX_HEADER, TOPOLOGY_FOLDER};
 
-use super::Summary;
+use super::budget::Budget;
 use super::schedule::Schedule;
+use super::selection::{Content, Offer, Runs, Selection};
 use super::tensor_file::TensorFile;
 use super::writers::{MIN_STAGING_BYTES, Staging};
+use super::{Options, Summary};
 
 /// By the constant's address and type. Holding the `Weak` keeps that address from being reused.
 type Weights = HashMap<(usize, TensorDesc), (Weak<HostBuffer>, Arc<TensorFile>)>;
 
 pub(super) struct Session {
     root: PathBuf,
+    pub selection: Arc<Selection>,
+    pub budget: Budget,
     pub staging: Arc<Staging>,
     failure: OnceLock<Error>,
     folders: Mutex<Folders>,
@@ -32,15 +38,19 @@ pub(super) struct Session {
 
 #[derive(Default)]
 struct Folders {
-    /// For each device, the step folders that this dump has created.
-    steps: HashMap<u32, Vec<u64>>,
+    /// For each device, the mark on its folder, and the step folder that each run has been given.
+    steps: HashMap<u32, (Mark, BTreeMap<u64, u64>)>,
     /// For each runner, its runs so far.
-    runs: HashMap<u64, usize>,
+    runs: HashMap<u64, u64>,
+    devices: BTreeSet<u32>,
+    taken_runs: u64,
+    offer: Offer,
     topologies: HashSet<String>,
 }
 
 impl Session {
-    pub fn new(root: &Path, staging_bytes: usize) -> Result<Self> {
+    pub fn new(root: &Path, options: Options) -> Result<Self> {
+        let Options { selection, staging_bytes, max_bytes, reserve_bytes } = options;
         ensure!(
             staging_bytes >= MIN_STAGING_BYTES,
             "staging_bytes is {staging_bytes}, expected at least {MIN_STAGING_BYTES}"
@@ -50,6 +60,8 @@ impl Session {
             std::path::absolute(root).map_err(|cause| Error::io("dump into", root, cause))?;
         create_folders(&root.join(DATA_FOLDER))?;
         Ok(Self {
+            selection: Arc::new(selection),
+            budget: Budget::new(&root, max_bytes, reserve_bytes)?,
             root,
             staging: Arc::new(Staging::new(staging_bytes)),
             failure: OnceLock::new(),
@@ -65,12 +77,14 @@ impl Session {
 
     pub fn record(&self, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.failure.get_or_init(|| error.within("the dump is incomplete"));
+            self.failure.get_or_init(|| error);
         }
     }
 
     pub fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        self.failure
+            .get()
+            .map_or(Ok(()), |error| Err(error.clone().within("the dump is incomplete")))
     }
 
     pub fn summary(&self) -> Summary {
@@ -97,25 +111,62 @@ impl Session {
         lock(&self.weights).drain().for_each(|(_, (_, file))| file.abandon());
     }
 
-    /// A runner's n-th run goes into the n-th step folder that this dump could create. Folders that
-    /// exist are passed over, so an earlier dump is never touched.
-    pub fn begin_step(self: &Arc<Self>, runner: u64, device: u32) -> Result<Step> {
+    /// The run's number among its runner's, if it is of a selected step and device.
+    pub fn count_run(&self, runner: u64, device: u32) -> Option<u64> {
+        let Folders { runs, devices, taken_runs, .. } = &mut *lock(&self.folders);
+        let run = *runs.entry(runner).and_modify(|count| *count += 1).or_insert(1) - 1;
+        devices.insert(device);
+        let is_taken = self.selection.takes_run(run, device);
+        *taken_runs += u64::from(is_taken);
+        is_taken.then_some(run)
+    }
+
+    pub fn add_offer(&self, offer: &Offer) {
+        lock(&self.folders).offer.extend(offer);
+    }
+
+    /// A runner's n-th run goes into step folder n. Folders that exist are passed over, and move
+    /// the later ones on, so an earlier dump is never touched.
+    pub fn begin_step(self: &Arc<Self>, run: u64, device: u32, entry_count: usize) -> Result<Step> {
         let process = format!("{device}_{}", std::process::id());
         let parent = self.root.join(DATA_FOLDER).join(&process);
-        let Folders { steps, runs, .. } = &mut *lock(&self.folders);
-        let (steps, run) = (steps.entry(device).or_default(), runs.entry(runner).or_default());
-        if *run == steps.len() {
-            create_folders(&parent)?;
-            let mut number = steps.last().map_or(0, |last| last + 1);
+        let mut folders = lock(&self.folders);
+        let (_, steps) = match folders.steps.entry(device) {
+            Occupied(known) => known.into_mut(),
+            Vacant(new) => {
+                create_folders(&parent)?;
+                new.insert((Mark::set(&parent)?, BTreeMap::new()))
+            }
+        };
+        if !steps.contains_key(&run) {
+            let mut number = run + steps.last_key_value().map_or(0, |(run, number)| number - run);
             while !claim_folder(&parent.join(number.to_string()))? {
                 number += 1;
             }
-            steps.push(number);
+            steps.insert(run, number);
         }
-        let number = steps[*run];
-        *run += 1;
+        let (number, session, recorded) = (steps[&run], self.clone(), Mutex::default());
         let folder = parent.join(number.to_string());
-        Ok(Step { session: self.clone(), process, number, folder, recorded: Mutex::default() })
+        let mark = Mark::set(&folder)?;
+        Ok(Step { session, process, number, folder, mark, entry_count, recorded })
+    }
+
+    /// Says on disk whether the dump is whole. `cut_by` is what ended the program's work early.
+    pub fn end(&self, cut_by: Option<&str>) -> Result<()> {
+        let folders = lock(&self.folders);
+        let reason = self.failure.get().map(Error::to_string).or(cut_by.map(str::to_owned));
+        for (mark, _) in folders.steps.values() {
+            match &reason {
+                Some(reason) => mark.explain(reason),
+                None => mark.clear()?,
+            }
+        }
+        if reason.is_some() {
+            return self.check();
+        }
+        let steps = folders.runs.values().copied().max().unwrap_or(0);
+        let (devices, taken) = (folders.devices.iter().copied().collect(), folders.taken_runs);
+        self.selection.check_took(&folders.offer, Runs { steps, devices, taken })
     }
 
     /// A topology that differs from the one on disk, say after a change of parameters, goes into a
@@ -140,6 +191,8 @@ pub(super) struct Step {
     process: String,
     number: u64,
     folder: PathBuf,
+    mark: Mark,
+    entry_count: usize,
     /// Rows with their places in the index, and the bytes written.
     recorded: Mutex<(Vec<(usize, String)>, u64)>,
 }
@@ -161,7 +214,9 @@ impl Step {
     }
 
     pub fn add_row(&self, place: usize, entry: &Entry, statistics: &Statistics, written: usize) {
-        let row = entry.row(&self.process, self.number, statistics);
+        let content = self.session.selection.content;
+        let statistics = (content != Content::Descriptors).then_some(statistics);
+        let row = entry.row(&self.process, self.number, statistics, content != Content::Statistics);
         let (rows, bytes) = &mut *lock(&self.recorded);
         rows.push((place, row));
         *bytes += written as u64;
@@ -186,9 +241,15 @@ impl Step {
 
 impl Drop for Step {
     fn drop(&mut self) {
-        // An index would make a step with missing files look whole.
+        let is_whole = lock(&self.recorded).0.len() == self.entry_count;
+        // Other tools know no marks, and to them an index would make the step look whole.
         if self.session.check().is_ok() {
             self.session.record(self.write_index());
+        }
+        match self.session.failure.get() {
+            Some(failure) => self.mark.explain(&failure.to_string()),
+            None if is_whole => self.session.record(self.mark.clear()),
+            None => self.mark.explain("a run failed, or was interrupted"),
         }
     }
 }

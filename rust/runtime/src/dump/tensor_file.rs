@@ -1,15 +1,17 @@
 //! One tensor on its way to disk: written once, in chunks, then linked wherever else it appears.
 
+use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use ar_core::Result;
 use ar_core::sync::lock;
 use ar_formats::binfile::Head;
-use ar_formats::files::{PendingFile, link_or_copy};
+use ar_formats::files::{PendingFile, copy};
 use ar_formats::statistics::Statistics;
 
 use super::schedule::Capture;
+use super::selection::Content;
 use super::session::Step;
 use super::writers::CHUNK_BYTES;
 
@@ -21,9 +23,18 @@ pub(super) struct Placement {
 }
 
 impl Placement {
+    fn content(&self) -> Content {
+        self.step.session.selection.content
+    }
+
+    /// How much of the tensor is read.
+    pub fn bytes(&self) -> usize {
+        if self.content() == Content::Descriptors { 0 } else { self.capture.desc.bytes() }
+    }
+
     /// An empty tensor has one, so that it gets its file too.
     pub fn chunk_count(&self) -> usize {
-        self.capture.desc.bytes().div_ceil(CHUNK_BYTES).max(1)
+        self.bytes().div_ceil(CHUNK_BYTES).max(1)
     }
 }
 
@@ -37,39 +48,41 @@ struct State {
     chunks: Vec<(usize, Statistics)>,
     /// Later uses of a weight that were queued before it was whole.
     waiting: Vec<Placement>,
-    /// The file to link to, once it is whole.
-    stored: Option<(PathBuf, Statistics)>,
+    /// Once it is whole: the file to link to, unless only statistics are kept.
+    stored: Option<(Option<PathBuf>, Statistics)>,
 }
 
 impl TensorFile {
     /// Chunks may arrive in any order. The last one completes the file.
     pub fn write_chunk(&self, placement: &Placement, number: usize, bytes: &[u8]) -> Result<()> {
         let Placement { step, capture } = placement;
-        let (header, statistics) =
-            (Head::from(&capture.desc).text(), Statistics::of(capture.desc.dtype(), bytes));
-        let (place, entry) = &capture.entries[0];
+        let statistics = Statistics::of(capture.desc.dtype(), bytes);
+        let size = (placement.content() == Content::Tensors).then(|| placement.bytes());
+        let header = Head { bytes: size, ..Head::from(&capture.desc) }.text();
+        let ((place, entry), size) = (&capture.entries[0], size.unwrap_or(0));
         let mut state = lock(&self.0);
-        let (file, path) = match state.pending.take() {
-            Some(pending) => pending,
-            None => {
-                let path = step.prepare(&entry.path)?;
-                let file = PendingFile::create(&path, header.len() + capture.desc.bytes())?;
-                file.write_at(0, header.as_bytes())?;
-                (file, path)
-            }
-        };
-        file.write_at(header.len() + number * CHUNK_BYTES, bytes)?;
+        let mut pending = state.pending.take();
+        if pending.is_none() && placement.content() != Content::Statistics {
+            let path = step.prepare(&entry.path)?;
+            let create = || PendingFile::create(&path, header.len() + size);
+            let file = step.session.budget.spend(size, create)?;
+            file.write_at(0, header.as_bytes())?;
+            pending = Some((file, path));
+        }
+        if let Some((file, _)) = &pending {
+            file.write_at(header.len() + number * CHUNK_BYTES, bytes)?;
+        }
         state.chunks.push((number, statistics));
         if state.chunks.len() < placement.chunk_count() {
-            state.pending = Some((file, path));
+            state.pending = pending;
             return Ok(());
         }
-        file.commit()?;
+        let path = pending.map(|(file, path)| file.commit().map(|()| path)).transpose()?;
         // Summed in order, so that the figures do not depend on the writers' timing.
         state.chunks.sort_unstable_by_key(|&(number, _)| number);
         let total =
             state.chunks.drain(..).fold(Statistics::default(), |sum, (_, part)| sum.merge(part));
-        step.add_row(*place, entry, &total, capture.desc.bytes());
+        step.add_row(*place, entry, &total, size);
         state.stored = Some((path, total));
         state.link(placement, 1)?;
         std::mem::take(&mut state.waiting).iter().try_for_each(|waiting| state.link(waiting, 0))
@@ -94,11 +107,14 @@ impl State {
         };
         let Placement { step, capture } = placement;
         for (place, entry) in &capture.entries[skip..] {
-            let path = step.prepare(&entry.path)?;
             let mut written = 0;
-            if !link_or_copy(source, &path)? {
-                // A file that has run out of links hands over to its copy.
-                (*source, written) = (path, capture.desc.bytes());
+            if let Some(source) = source {
+                let path = step.prepare(&entry.path)?;
+                if fs::hard_link(&*source, &path).is_err() {
+                    // A file that has run out of links hands over to its copy.
+                    step.session.budget.spend(placement.bytes(), || copy(source, &path))?;
+                    (*source, written) = (path, placement.bytes());
+                }
             }
             step.add_row(*place, entry, statistics, written);
         }

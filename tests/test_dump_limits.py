@@ -1,0 +1,117 @@
+"""A dump that was cut short never passes as a whole one."""
+
+import random
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import ascend_runner as ar
+import numpy as np
+import pytest
+from helpers import cli, graph_of, steps_of
+
+X = np.ones(1000, "float32")
+
+
+@pytest.fixture
+def runner(device):
+    g = ar.Graph("G")
+    g.output("y", ar.ops.tanh(g.input("x", 1000, "float32") * g.constant("w", X)))
+    return ar.Runner(g, device)
+
+
+def assert_incomplete(path, reason):
+    for command in ["ls", path], ["compare", path, path]:
+        result = cli(*command)
+        assert result.returncode == 2
+        assert re.search(f"is incomplete: .*{reason}", result.stdout + result.stderr)
+
+
+def test_two_dumps_of_16_steps_give_32_whole_ones(tmp_path, runner):
+    for _ in range(2):
+        with ar.dump(tmp_path):
+            for _ in range(16):
+                runner(x=X)
+    assert len(steps_of(tmp_path)) == len(ar.open_dump(tmp_path).roots) == 32
+    assert ar.compare(tmp_path, tmp_path).status == 0
+
+
+def test_the_estimate_is_what_is_written(tmp_path, runner):
+    figures = re.search(r"Full dump: (\d+) bytes a run, and (\d+)", runner.setup(x=1000).explain())
+    with ar.dump(tmp_path) as dump:
+        runner(x=X), runner(x=X)
+    on_disk = {path.stat().st_ino: ar.load(path).array.nbytes for path in tmp_path.rglob("*.bin")}
+    assert 2 * int(figures[1]) + int(figures[2]) == sum(on_disk.values()) == dump.bytes
+
+
+def test_the_cap(tmp_path, runner):
+    with (
+        pytest.raises(ar.Error, match="max_bytes, which is 9000"),
+        ar.dump(tmp_path, max_bytes=9000),
+    ):
+        runner(x=X)
+    assert len({path.stat().st_ino for path in tmp_path.rglob("*.bin")}) == 2
+    (step,) = steps_of(tmp_path)
+    for level in tmp_path, step:
+        assert_incomplete(level, "max_bytes")
+    assert ar.open_dump(next(step.glob("*_G"))).problems
+
+
+def test_the_reserve(tmp_path, runner):
+    reserve = shutil.disk_usage(tmp_path).total
+    with pytest.raises(ar.Error, match="reserve_bytes"), ar.dump(tmp_path, reserve_bytes=reserve):
+        runner(x=X)
+    assert not list(tmp_path.rglob("*.bin"))
+    assert ar.compare(tmp_path, tmp_path).status == 2
+
+
+def test_an_exception_marks_the_dump_but_not_its_finished_steps(tmp_path, runner):
+    with pytest.raises(ZeroDivisionError), ar.dump(tmp_path):
+        runner(x=X)["y"].size / 0
+    (step,) = steps_of(tmp_path)
+    assert_incomplete(tmp_path, "ZeroDivisionError")
+    assert ar.compare(step.parent, step.parent).status == 2
+    assert ar.compare(step, step).status == 0
+
+
+def test_a_failed_run_marks_its_step(tmp_path, device):
+    runner = ar.Runner(graph_of(lambda x, i: (-x)[i], X, np.array([0])), device)
+    with ar.dump(tmp_path):
+        with pytest.raises(ar.Error, match="index 1000"):
+            runner(x0=X, x1=[1000])
+        runner(x0=X, x1=[1])
+    assert [ar.compare(step, step).status for step in steps_of(tmp_path)] == [2, 0]
+
+
+@pytest.mark.parametrize("function", [lambda x: x, lambda x: x.reshape(10, 100), lambda x: -x[:0]])
+def test_runs_with_nothing_to_compute_are_whole(tmp_path, device, function):
+    with ar.dump(tmp_path):
+        ar.Runner(graph_of(function, X), device)(x0=X)
+    assert not list(tmp_path.rglob("incomplete*"))
+
+
+def test_a_kill_at_any_moment(tmp_path):
+    code = """if True:
+        import sys, numpy as np, ascend_runner as ar
+        g = ar.Graph("G")
+        g.output("y", -(-g.input("x", 600_000, "float32")))
+        runner = ar.Runner(g)
+        with ar.dump(sys.argv[1]):
+            while True:
+                runner(x=np.ones(600_000, "float32"))
+                print(flush=True)
+    """
+    moments = random.Random(0)
+    for attempt in range(6):
+        root = tmp_path / str(attempt)
+        with subprocess.Popen([sys.executable, "-c", code, root], stdout=subprocess.PIPE) as child:
+            assert child.stdout.readline()
+            time.sleep(moments.uniform(0, 0.06))
+            child.kill()
+        assert all((abs(ar.load(path).array) == 1).all() for path in root.rglob("*.bin"))
+        assert ar.compare(root, root).status == 2
+        for step in steps_of(root):
+            assert ar.compare(step, step).status == 2 or len(list(step.rglob("*.bin"))) == 6
+        shutil.rmtree(root)
