@@ -57,6 +57,7 @@ def test_the_cap(tmp_path, runner):
     for level in tmp_path, step:
         assert_incomplete(level, "max_bytes")
     assert ar.open_dump(next(step.glob("*_G"))).problems
+    assert not (step / "statistic.csv").exists()
 
 
 def test_the_reserve(tmp_path, runner):

@@ -45,7 +45,7 @@ pub(crate) fn problem(file: &Path) -> Option<Error> {
     let text = text.unwrap_or_default();
     let reason = String::from_utf8_lossy(&text);
     let reason = match reason.trim() {
-        "" => "its writer was killed, ran out of space or is still at work",
+        "" => "its writer failed, was killed or is still at work",
         given => given,
     };
     Some(Error::new(format_args!("{} is incomplete: {reason}", file.parent()?.display())))

@@ -34,6 +34,7 @@ fn parse_row(fields: &csv::StringRecord) -> Result<Row> {
     ensure!(fields.len() >= COLUMNS, "it has {} fields, expected {COLUMNS}", fields.len());
     let [names, ids, direction, index, dtype, format, shape] =
         [2, 4, 5, 6, 7, 8, 9].map(|at| &fields[at]);
+    ensure!(names::number(&fields[1]).is_some(), "the execution count is {:?}", &fields[1]);
     let depth = ids.split('_').count();
     ensure!(
         depth <= MAX_DEPTH

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
 use ar_core::sync::lock;
 use ar_core::{Error, HostBuffer, Result, TensorDesc, ensure};
@@ -30,6 +30,7 @@ pub(super) struct Session {
     pub budget: Budget,
     pub staging: Arc<Staging>,
     failure: OnceLock<Error>,
+    explained: Once,
     folders: Mutex<Folders>,
     weights: Mutex<Weights>,
     /// Also held while an index is rewritten, since runners share one.
@@ -65,6 +66,7 @@ impl Session {
             root,
             staging: Arc::new(Staging::new(staging_bytes)),
             failure: OnceLock::new(),
+            explained: Once::new(),
             folders: Mutex::default(),
             weights: Mutex::default(),
             summary: Mutex::default(),
@@ -247,7 +249,10 @@ impl Drop for Step {
             self.session.record(self.write_index());
         }
         match self.session.failure.get() {
-            Some(failure) => self.mark.explain(&failure.to_string()),
+            // Only once, since each reason takes a block of a disk that may be short of them.
+            Some(failure) => {
+                self.session.explained.call_once(|| self.mark.explain(&failure.to_string()))
+            }
             None if is_whole => self.session.record(self.mark.clear()),
             None => self.mark.explain("a run failed, or was interrupted"),
         }

@@ -53,7 +53,8 @@ impl Drop for Lease {
     }
 }
 
-type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+/// Not consumed by its call, so that its failure is recorded before it lets go of its step.
+type Job = Box<dyn FnMut() -> Result<()> + Send>;
 
 /// The writers' queue. They end when every clone of it is gone.
 #[derive(Clone)]
@@ -69,11 +70,12 @@ impl Writers {
         let spawn = |index| {
             let (jobs, session) = (jobs.clone(), session.clone());
             let work = move || {
-                for (job, _lease) in jobs {
+                for (mut job, _lease) in jobs {
                     // After a failure, jobs are dropped so that streams are not held up.
                     if session.check().is_ok() {
                         session.record(
-                            catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|_| Err(panicked())),
+                            catch_unwind(AssertUnwindSafe(&mut job))
+                                .unwrap_or_else(|_| Err(panicked())),
                         );
                     }
                 }
@@ -86,7 +88,7 @@ impl Writers {
         Ok((Self(queue), threads))
     }
 
-    pub fn queue(&self, lease: Lease, job: impl FnOnce() -> Result<()> + Send + 'static) {
+    pub fn queue(&self, lease: Lease, job: impl FnMut() -> Result<()> + Send + 'static) {
         self.0.send((Box::new(job), lease)).expect("the writers outlive their queue");
     }
 }
