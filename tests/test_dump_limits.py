@@ -116,3 +116,21 @@ def test_a_kill_at_any_moment(tmp_path):
         for step in steps_of(root):
             assert ar.compare(step, step).status == 2 or len(list(step.rglob("*.bin"))) == 6
         shutil.rmtree(root)
+
+
+@pytest.mark.parametrize("format", ["msprobe", "ge"])
+def test_processes_share_a_folder(tmp_path, format):
+    code = """if True:
+        import sys, ascend_runner as ar
+        g = ar.Graph("G")
+        g.output("y", -g.input("x", 1, "float32"))
+        runner = ar.Runner(g)
+        with ar.dump(sys.argv[1], format=sys.argv[2]):
+            for step in range(20):
+                runner(x=[int(sys.argv[3]) + step])
+    """
+    commands = [[sys.executable, "-c", code, tmp_path, format, str(x)] for x in (0, 20, 40)]
+    assert [child.wait() for child in list(map(subprocess.Popen, commands))] == [0, 0, 0]
+    dump = ar.open_dump(tmp_path)
+    assert dump.problems == []
+    assert sorted(op.inputs[0].array[0] for op in dump) == list(range(60))

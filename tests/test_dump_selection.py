@@ -153,3 +153,10 @@ def test_the_command_line(tmp_path):
         result = cli(*command, *wrong)
         assert result.returncode == 2
         assert message in result.stderr
+
+
+@pytest.mark.parametrize("choices", [{"names": "Mlp"}, {"content": "statistics"}, {"format": "ge"}])
+def test_no_choice_changes_the_plan_or_the_results(runner, dumped, choices):
+    before = runner.setup(x=X.shape).explain(), runner(x=X)["y"]
+    np.testing.assert_allclose(dumped(**choices).statistics()[-1].max, before[1].max(), 1e-6)
+    assert runner.setup(x=X.shape).explain() == before[0]

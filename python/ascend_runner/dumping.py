@@ -1,12 +1,13 @@
-"""Dumping operators' tensors as an msprobe tree."""
+"""Dumping operators' tensors as an msprobe tree, or as GE's files."""
 
 import json
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from types import UnionType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from . import _native
 from ._native import Error
 
+FORMATS = ("msprobe", "ge")
 PORTS = ("both", "inputs", "outputs")
 CONTENTS = ("tensors", "statistics", "descriptors")
 
@@ -64,6 +66,7 @@ def _one_of(name: str, given: str, choices: tuple[str, ...]) -> str:
 def dump(
     path: str | PathLike[str],
     *,
+    format: str = "msprobe",
     ids: str | Iterable[str] | None = None,
     names: str | Iterable[str] | None = None,
     paths: str | Iterable[str] | None = None,
@@ -93,8 +96,15 @@ def dump(
         "inputs": _one_of("ports", ports, PORTS) != "outputs",
         "outputs": ports != "inputs",
         "content": _one_of("content", content, CONTENTS),
+        "as_ge": _one_of("format", format, FORMATS) == "ge",
     }
-    session = _native.Dump(path, json.dumps(selection), staging_bytes, max_bytes, reserve_bytes)
+    root = path
+    if format == "ge":
+        if content != "tensors":
+            raise Error(f"content: given {content!r}, but GE's format holds only tensors")
+        if isinstance(path, str | PathLike) and fspath(path):
+            root = Path(path, time.strftime("%Y%m%d%H%M%S"))
+    session = _native.Dump(root, json.dumps(selection), staging_bytes, max_bytes, reserve_bytes)
     result = Dump(Path(path))
 
     def finish(cut_by: str | None = None) -> None:

@@ -9,7 +9,7 @@ import click
 
 import ascend_runner as ar
 
-from ..dumping import CONTENTS, PORTS
+from ..dumping import CONTENTS, FORMATS, PORTS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
@@ -38,6 +38,7 @@ def _bytes(given: str) -> int:
 
 _OPTIONS = [
     click.option("--dump", type=click.Path(), metavar="DIR", help="Dump operators' tensors."),
+    click.option("--dump-format", type=click.Choice(FORMATS, case_sensitive=False)),
     click.option("--dump-ids", type=_words, metavar="0_1,0_4", help="Only these operators."),
     click.option("--dump-names", type=_words, metavar="Linear,Mlp", help="Only such names."),
     click.option("--dump-paths", type=_words, metavar="PATH,...", help="Only these folders."),

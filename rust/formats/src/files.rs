@@ -1,7 +1,7 @@
 //! Files that appear whole or not at all, with the modes that the vendor's tools insist on.
 
 use std::fs::{DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -45,7 +45,7 @@ impl PendingFile {
     }
 
     fn open(target: &Path, len: usize, prefer_unnamed: bool) -> io::Result<Self> {
-        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let unnamed = || rustix::fs::open(folder_of(target), flags, Mode::empty()).ok();
         let (file, hidden_name) = match prefer_unnamed.then(unnamed).flatten() {
             Some(descriptor) => (File::from(descriptor), None),
@@ -77,6 +77,18 @@ impl PendingFile {
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let written = self.file.write_all_at(bytes, offset as u64);
         written.map_err(|cause| Error::io("write", &self.target, cause))
+    }
+
+    /// A copy in which the bytes from `old` onwards begin at `new`.
+    pub fn with_start_moved(mut self, old: usize, new: usize) -> Result<Self> {
+        let mut moved = Self::create(&self.target, 0)?;
+        let mut copy = || {
+            self.file.seek(SeekFrom::Start(old as u64))?;
+            moved.file.seek(SeekFrom::Start(new as u64))?;
+            io::copy(&mut self.file, &mut moved.file)
+        };
+        copy().map_err(|cause| Error::io("write", &self.target, cause))?;
+        Ok(moved)
     }
 
     /// Gives the file its name, and fails if that is taken.

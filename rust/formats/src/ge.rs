@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ar_core::layout::Layout;
-use ar_core::{Error, Format, Result, Shape, ensure, shape_from};
+use ar_core::{Error, Format, Result, Shape, TensorDesc, ensure, shape_from};
 use prost::Message;
 
 use crate::stored::{Element, Opened, SAMPLE_BYTES, Span, Stored};
@@ -107,6 +107,44 @@ impl<'a> FileName<'a> {
         let ([task, time] | [task, _, time, ..]) = numbers[..] else { return None };
         Some(Self { op_type, op_name, task, time })
     }
+}
+
+/// As GE spells a name in a path.
+pub fn path_part(name: &str) -> String {
+    name.replace([' ', '.', '/', '\\', '\0'], "_")
+}
+
+/// A name that would be too long for a file is cut. The header has it in full.
+pub fn file_name(op_type: &str, name: &str, task: usize, stream: usize, time: u64) -> String {
+    let [op_type, name] = [(op_type, 64), (name, 128)]
+        .map(|(text, most)| path_part(&text[..text.floor_char_boundary(most)]));
+    format!("{op_type}.{name}.{task}.{stream}.{time}")
+}
+
+/// All that comes before the payloads.
+pub fn header(name: &str, time: u64, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Vec<u8> {
+    let dims = |dims: &[usize]| Some(wire::Shape { dim: dims.iter().map(|&n| n as u64).collect() });
+    macro_rules! ports {
+        ($message:ident, $descs:expr) => {
+            Vec::from_iter($descs.iter().map(|desc| wire::$message {
+                data_type: desc.dtype().ge_code(),
+                format: desc.format().0,
+                shape: dims(desc.shape()),
+                size: desc.bytes() as u64,
+                original_shape: dims(desc.logical_shape().unwrap_or(desc.shape())),
+                arg_index: 0,
+            }))
+        };
+    }
+    let message = wire::DumpData {
+        version: "2.0".to_owned(),
+        dump_time: time,
+        op_name: name.into(),
+        input: ports!(Input, inputs),
+        output: ports!(Output, outputs),
+        ..Default::default()
+    };
+    [&(message.encoded_len() as u64).to_le_bytes()[..], &message.encode_to_vec()].concat()
 }
 
 /// One tensor, or why it alone cannot be read.

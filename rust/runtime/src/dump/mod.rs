@@ -1,9 +1,10 @@
-//! Dumps every run in the process as an msprobe tree.
+//! Dumps every run in the process as an msprobe tree, or as GE's files.
 //!
 //! Streams only copy tensors into a bounded staging pool. Background threads write the files.
 
 mod budget;
 mod observer;
+mod operator_file;
 mod ports;
 mod schedule;
 mod selection;
@@ -120,10 +121,10 @@ impl RunDump {
         };
         let schedule = Schedule::of(plan, &session.selection);
         session.add_offer(&schedule.offer);
-        if schedule.entry_count == 0 && *session.selection != Selection::default() {
+        if schedule.entry_count == 0 && !session.selection.takes_all() {
             return Ok(None);
         }
-        let step = session.begin_step(run, device.ordinal(), schedule.entry_count);
+        let step = session.begin_step(run, device.ordinal(), &schedule);
         let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
         Ok(Some(Self { step: Arc::new(step), writers }))
     }
@@ -132,7 +133,7 @@ impl RunDump {
     pub fn observer(&self, plan: &Plan) -> Result<Box<dyn Observer>> {
         let schedule = Schedule::of(plan, &self.step.session.selection);
         // Only the last segment knows every operator's parameters.
-        if plan.is_last() {
+        if plan.is_last() && !schedule.selection.as_ge {
             self.step.session.record(self.step.add_topology(&schedule));
         }
         self.step.session.check()?;

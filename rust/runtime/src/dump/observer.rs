@@ -4,10 +4,11 @@ use ar_core::Result;
 use ar_core::device::{Observer, Side, Tap};
 use ar_formats::files::PendingFile;
 
+use super::operator_file::{Operator, Piece};
 use super::schedule::{Capture, Schedule};
 use super::session::Step;
 use super::tensor_file::Placement;
-use super::writers::{CHUNK_BYTES, Writers};
+use super::writers::{Writers, chunks_of};
 
 /// Dumps one run. It never fails the run: the dump keeps the error and reports it.
 pub(super) struct DumpObserver {
@@ -22,6 +23,9 @@ impl Observer for DumpObserver {
         let (session, files) = (&self.step.session, &self.schedule.nodes[node]);
         let captures = if side == Side::Before { &files.before } else { &files.after };
         session.record(captures.iter().try_for_each(|capture| self.capture(capture, tap)));
+        if let Some(operator) = &files.operator[usize::from(side == Side::After)] {
+            session.record(self.add_to_operator(operator, side, tap));
+        }
         if let (Side::Before, Some(params)) = (side, &files.params) {
             let (step, params) = (self.step.clone(), params.clone());
             self.writers.queue(session.staging.lease(0), move || {
@@ -32,6 +36,24 @@ impl Observer for DumpObserver {
 }
 
 impl DumpObserver {
+    fn add_to_operator(&self, operator: &Arc<Operator>, side: Side, tap: &dyn Tap) -> Result<()> {
+        let (session, file) = (&self.step.session, self.step.operator_file(operator.node));
+        if side == operator.last_side() {
+            file.settle(operator);
+        }
+        for Piece { buffer, bytes, offset } in operator.pieces(side) {
+            session.check()?;
+            let lease = session.staging.lease(bytes.len());
+            let mut snapshot = tap.snapshot(buffer, bytes)?;
+            let (file, step, operator) = (file.clone(), self.step.clone(), operator.clone());
+            self.writers.queue(lease, move || match snapshot.follows_failure()? {
+                true => Ok(()),
+                false => file.write(&step, &operator, offset, snapshot.bytes()?),
+            });
+        }
+        Ok(())
+    }
+
     fn capture(&self, capture: &Arc<Capture>, tap: &dyn Tap) -> Result<()> {
         let session = &self.step.session;
         let placement = Placement { step: self.step.clone(), capture: capture.clone() };
@@ -43,9 +65,8 @@ impl DumpObserver {
             self.writers.queue(session.staging.lease(0), move || file.link(&placement));
             return Ok(());
         }
-        for number in 0..placement.chunk_count() {
+        for (number, bytes) in chunks_of(placement.bytes()).enumerate() {
             session.check()?;
-            let bytes = number * CHUNK_BYTES..placement.bytes().min((number + 1) * CHUNK_BYTES);
             let lease = session.staging.lease(bytes.len());
             let mut snapshot = tap.snapshot(capture.buffer, bytes)?;
             let (file, placement) = (file.clone(), placement.clone());

@@ -11,6 +11,7 @@ use ar_core::sync::lock;
 use ar_core::{HostBuffer, Signature, TensorDesc};
 use ar_formats::tree::{Entry, PARAMS_FILE, Place, Topology};
 
+use super::operator_file::Operator;
 use super::ports::{Port, ScopePorts, scope_ports};
 use super::selection::{Offer, Selection};
 use crate::Plan;
@@ -31,6 +32,8 @@ pub(super) struct NodeFiles {
     pub after: Vec<Arc<Capture>>,
     /// The path and contents of `op_param.json`.
     pub params: Option<Arc<(String, String)>>,
+    /// The GE file that it adds to, before and after.
+    pub operator: [Option<Arc<Operator>>; 2],
 }
 
 pub(crate) struct Schedule {
@@ -124,11 +127,35 @@ impl Builder<'_> {
             nodes: None,
         };
         let place = self.selection.takes(&place, &mut self.offer).then_some(&place);
+        if let (Child::Node(index), Some(_), true) = (child, place, self.selection.as_ge) {
+            self.add_operator(index, &topology.op_name);
+        }
+        let place = place.filter(|_| !self.selection.as_ge);
         match child {
             Child::Node(index) => self.visit_node(index, place, &mut topology),
             Child::Scope(index) => self.visit_scope(index, place, &mut topology),
         }
         topology
+    }
+
+    fn add_operator(&mut self, index: usize, name: &str) {
+        let (plan, graph) = (self.plan, self.plan.graph());
+        let (node, finisher) = (&graph.nodes()[index], graph.finisher(index));
+        let [inputs, outputs] =
+            [(Side::Before, &node.inputs[..]), (Side::After, &graph.nodes()[finisher].outputs[..])]
+                .map(|(side, values)| if self.selection.takes_side(side) { values } else { &[] });
+        let tensor = |&value: &ValueId| (graph.values()[value].storage, *plan.desc(value));
+        let operator = Arc::new(Operator {
+            node: index,
+            stream: node.stream,
+            type_name: node.op.type_name(),
+            name: name.to_owned(),
+            tensors: inputs.iter().chain(outputs).map(tensor).collect(),
+            input_count: inputs.len(),
+        });
+        self.entry_count += operator.tensors.len();
+        self.nodes[finisher].operator[1] = (!outputs.is_empty()).then(|| operator.clone());
+        self.nodes[index].operator[0] = Some(operator);
     }
 
     fn visit_node(&mut self, index: usize, place: Option<&Place>, topology: &mut Topology) {

@@ -31,13 +31,15 @@ pub struct Selection {
     pub inputs: bool,
     pub outputs: bool,
     pub content: Content,
+    /// GE's operator files, in place of msprobe's tree.
+    pub as_ge: bool,
 }
 
 impl Default for Selection {
     fn default() -> Self {
         let (ids, names, paths, steps, devices) = Default::default();
         let (children, inputs, outputs, content) = (true, true, true, Content::Tensors);
-        Self { ids, names, paths, children, steps, devices, inputs, outputs, content }
+        Self { ids, names, paths, children, steps, devices, inputs, outputs, content, as_ge: false }
     }
 }
 
@@ -71,6 +73,10 @@ impl Selection {
     fn terms(&self) -> impl Iterator<Item = (&'static str, &String)> {
         let lists = [("id", &self.ids), ("name", &self.names), ("path", &self.paths)];
         lists.into_iter().flat_map(|(kind, terms)| terms.iter().map(move |term| (kind, term)))
+    }
+
+    pub(super) fn takes_all(&self) -> bool {
+        *self == Self { as_ge: self.as_ge, content: self.content, ..Self::default() }
     }
 
     pub(super) fn takes_run(&self, step: u64, device: u32) -> bool {
@@ -113,8 +119,8 @@ impl Selection {
 
     /// Fails if it took no run, or has a term that took nothing.
     pub(super) fn check_took(&self, offer: &Offer, runs: Runs) -> Result<()> {
-        let Runs { steps, devices, taken } = runs;
-        if steps == 0 && *self != Self::default() {
+        let Runs { steps, devices, taken, recorded } = runs;
+        if steps == 0 && !self.takes_all() {
             bail!("the dump selected nothing: no run was launched");
         }
         if steps > 0 && taken == 0 {
@@ -129,6 +135,9 @@ impl Selection {
             };
             bail!("the dump selected no operator by the {kind} {term:?}; there were {known}");
         }
+        if recorded == 0 && !self.takes_all() {
+            bail!("the dump selected no tensor: what it selected has none of those ports");
+        }
         Ok(())
     }
 }
@@ -140,4 +149,6 @@ pub(super) struct Runs {
     pub devices: Vec<u32>,
     /// How many were of a selected step and device.
     pub taken: u64,
+    /// How many of those had a selected tensor.
+    pub recorded: u64,
 }

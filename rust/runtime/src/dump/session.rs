@@ -10,11 +10,13 @@ use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use ar_core::sync::lock;
 use ar_core::{Error, HostBuffer, Result, TensorDesc, ensure};
 use ar_formats::files::{PendingFile, claim_folder, create_folders};
+use ar_formats::ge;
 use ar_formats::mark::Mark;
 use ar_formats::statistics::Statistics;
 use ar_formats::tree::{DATA_FOLDER, Entry, INDEX_FILE, INDEX_HEADER, TOPOLOGY_FOLDER};
 
 use super::budget::Budget;
+use super::operator_file::OperatorFile;
 use super::schedule::Schedule;
 use super::selection::{Content, Offer, Runs, Selection};
 use super::tensor_file::TensorFile;
@@ -39,8 +41,8 @@ pub(super) struct Session {
 
 #[derive(Default)]
 struct Folders {
-    /// For each device, the mark on its folder, and the step folder that each run has been given.
-    steps: HashMap<u32, (Mark, BTreeMap<u64, u64>)>,
+    /// For each folder of steps, its mark, and the step folder that each run has been given.
+    steps: HashMap<PathBuf, (Mark, BTreeMap<u64, u64>)>,
     /// For each runner, its runs so far.
     runs: HashMap<u64, u64>,
     devices: BTreeSet<u32>,
@@ -59,7 +61,7 @@ impl Session {
         // The program may change its working directory while the dump goes on.
         let root =
             std::path::absolute(root).map_err(|cause| Error::io("dump into", root, cause))?;
-        create_folders(&root.join(DATA_FOLDER))?;
+        create_folders(&root.join(if selection.as_ge { "" } else { DATA_FOLDER }))?;
         Ok(Self {
             selection: Arc::new(selection),
             budget: Budget::new(&root, max_bytes, reserve_bytes)?,
@@ -129,11 +131,19 @@ impl Session {
 
     /// A runner's n-th run goes into step folder n. Folders that exist are passed over, and move
     /// the later ones on, so an earlier dump is never touched.
-    pub fn begin_step(self: &Arc<Self>, run: u64, device: u32, entry_count: usize) -> Result<Step> {
+    pub fn begin_step(
+        self: &Arc<Self>,
+        run: u64,
+        device: u32,
+        schedule: &Schedule,
+    ) -> Result<Step> {
         let process = format!("{device}_{}", std::process::id());
-        let parent = self.root.join(DATA_FOLDER).join(&process);
+        let parent = match self.selection.as_ge {
+            true => self.root.join(device.to_string()).join(ge::path_part(&schedule.name)),
+            false => self.root.join(DATA_FOLDER).join(&process),
+        };
         let mut folders = lock(&self.folders);
-        let (_, steps) = match folders.steps.entry(device) {
+        let (_, steps) = match folders.steps.entry(parent.clone()) {
             Occupied(known) => known.into_mut(),
             Vacant(new) => {
                 create_folders(&parent)?;
@@ -150,7 +160,8 @@ impl Session {
         let (number, session, recorded) = (steps[&run], self.clone(), Mutex::default());
         let folder = parent.join(number.to_string());
         let mark = Mark::set(&folder)?;
-        Ok(Step { session, process, number, folder, mark, entry_count, recorded })
+        let (entry_count, operators) = (schedule.entry_count, Mutex::default());
+        Ok(Step { session, process, number, folder, mark, entry_count, operators, recorded })
     }
 
     /// Says on disk whether the dump is whole. `cut_by` is what ended the program's work early.
@@ -168,7 +179,8 @@ impl Session {
         }
         let steps = folders.runs.values().copied().max().unwrap_or(0);
         let (devices, taken) = (folders.devices.iter().copied().collect(), folders.taken_runs);
-        self.selection.check_took(&folders.offer, Runs { steps, devices, taken })
+        let recorded = lock(&self.summary).runs;
+        self.selection.check_took(&folders.offer, Runs { steps, devices, taken, recorded })
     }
 
     /// A topology that differs from the one on disk, say after a change of parameters, goes into a
@@ -195,8 +207,17 @@ pub(super) struct Step {
     folder: PathBuf,
     mark: Mark,
     entry_count: usize,
-    /// Rows with their places in the index, and the bytes written.
-    recorded: Mutex<(Vec<(usize, String)>, u64)>,
+    /// GE's files, by node.
+    operators: Mutex<HashMap<usize, Arc<OperatorFile>>>,
+    recorded: Mutex<Recorded>,
+}
+
+#[derive(Default)]
+struct Recorded {
+    /// With their places in the index.
+    rows: Vec<(usize, String)>,
+    tensors: usize,
+    bytes: u64,
 }
 
 impl Step {
@@ -219,19 +240,31 @@ impl Step {
         let content = self.session.selection.content;
         let statistics = (content != Content::Descriptors).then_some(statistics);
         let row = entry.row(&self.process, self.number, statistics, content != Content::Statistics);
-        let (rows, bytes) = &mut *lock(&self.recorded);
-        rows.push((place, row));
-        *bytes += written as u64;
+        lock(&self.recorded).rows.push((place, row));
+        self.count_tensor(written);
+    }
+
+    pub fn count_tensor(&self, written: usize) {
+        let mut recorded = lock(&self.recorded);
+        recorded.tensors += 1;
+        recorded.bytes += written as u64;
+    }
+
+    pub fn operator_file(&self, node: usize) -> Arc<OperatorFile> {
+        lock(&self.operators).entry(node).or_insert_with(|| Arc::new(OperatorFile::new())).clone()
     }
 
     fn write_index(&self) -> Result<()> {
-        let (mut rows, bytes) = std::mem::take(&mut *lock(&self.recorded));
+        let Recorded { mut rows, tensors, bytes } = std::mem::take(&mut *lock(&self.recorded));
         rows.sort_unstable_by_key(|&(place, _)| place);
         let path = self.folder.join(INDEX_FILE);
         let mut summary = lock(&self.session.summary);
         summary.runs += 1;
-        summary.tensors += rows.len() as u64;
+        summary.tensors += tensors as u64;
         summary.bytes += bytes;
+        if self.session.selection.as_ge {
+            return Ok(());
+        }
         let mut index = match fs::read_to_string(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => INDEX_HEADER.to_owned(),
             others_rows => others_rows.map_err(|cause| Error::io("read", &path, cause))?,
@@ -243,7 +276,7 @@ impl Step {
 
 impl Drop for Step {
     fn drop(&mut self) {
-        let is_whole = lock(&self.recorded).0.len() == self.entry_count;
+        let is_whole = lock(&self.recorded).tensors == self.entry_count;
         // Other tools know no marks, and to them an index would make the step look whole.
         if self.session.check().is_ok() {
             self.session.record(self.write_index());

@@ -13,7 +13,7 @@ use ar_formats::statistics::Statistics;
 use super::schedule::Capture;
 use super::selection::Content;
 use super::session::Step;
-use super::writers::CHUNK_BYTES;
+use super::writers::{CHUNK_BYTES, chunks_of};
 
 /// The files that a capture becomes in one run.
 #[derive(Clone)]
@@ -30,11 +30,6 @@ impl Placement {
     /// How much of the tensor is read.
     pub fn bytes(&self) -> usize {
         if self.content() == Content::Descriptors { 0 } else { self.capture.desc.bytes() }
-    }
-
-    /// An empty tensor has one, so that it gets its file too.
-    pub fn chunk_count(&self) -> usize {
-        self.bytes().div_ceil(CHUNK_BYTES).max(1)
     }
 }
 
@@ -73,7 +68,7 @@ impl TensorFile {
             file.write_at(header.len() + number * CHUNK_BYTES, bytes)?;
         }
         state.chunks.push((number, statistics));
-        if state.chunks.len() < placement.chunk_count() {
+        if state.chunks.len() < chunks_of(placement.bytes()).len() {
             state.pending = pending;
             return Ok(());
         }

@@ -1,5 +1,6 @@
 //! The background threads that write files, and the bound on what may wait for them.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -16,6 +17,11 @@ pub(super) const MIN_STAGING_BYTES: usize = CHUNK_BYTES;
 /// What a job counts as at least, which bounds the queue's length too.
 const JOB_BYTES: usize = 4 << 10;
 const MAX_THREADS: usize = 8;
+
+/// An empty tensor has one, so that it is recorded too.
+pub(super) fn chunks_of(bytes: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    (0..bytes.max(1)).step_by(CHUNK_BYTES).map(move |start| start..bytes.min(start + CHUNK_BYTES))
+}
 
 pub(super) struct Staging {
     capacity: usize,
