@@ -9,6 +9,7 @@ mod ports;
 mod schedule;
 mod selection;
 mod session;
+mod step;
 mod tensor_file;
 mod writers;
 
@@ -25,7 +26,8 @@ use ar_core::{PerProcess, ProcessId, Result, bail};
 
 use crate::Plan;
 use observer::DumpObserver;
-use session::{Session, Step};
+use session::Session;
+use step::Step;
 use writers::Writers;
 
 type Active = Option<(Arc<Session>, Writers)>;

@@ -6,7 +6,7 @@ use ar_formats::files::PendingFile;
 
 use super::operator_file::{Operator, Piece};
 use super::schedule::{Capture, Schedule};
-use super::session::Step;
+use super::step::Step;
 use super::tensor_file::Placement;
 use super::writers::{Writers, chunks_of};
 

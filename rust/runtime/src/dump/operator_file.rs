@@ -10,7 +10,7 @@ use ar_core::{Result, TensorDesc};
 use ar_formats::files::PendingFile;
 use ar_formats::ge;
 
-use super::session::Step;
+use super::step::Step;
 use super::writers::chunks_of;
 
 /// What a schedule knows of an operator's file.

@@ -3,7 +3,6 @@
 use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
@@ -12,13 +11,12 @@ use ar_core::{Error, HostBuffer, Result, TensorDesc, ensure};
 use ar_formats::files::{PendingFile, claim_folder, create_folders};
 use ar_formats::ge;
 use ar_formats::mark::Mark;
-use ar_formats::statistics::Statistics;
-use ar_formats::tree::{DATA_FOLDER, Entry, INDEX_FILE, INDEX_HEADER, TOPOLOGY_FOLDER};
+use ar_formats::tree::{DATA_FOLDER, TOPOLOGY_FOLDER};
 
 use super::budget::Budget;
-use super::operator_file::OperatorFile;
 use super::schedule::Schedule;
-use super::selection::{Content, Offer, Runs, Selection};
+use super::selection::{Offer, Runs, Selection};
+use super::step::Step;
 use super::tensor_file::TensorFile;
 use super::writers::{MIN_STAGING_BYTES, Staging};
 use super::{Options, Summary};
@@ -32,11 +30,11 @@ pub(super) struct Session {
     pub budget: Budget,
     pub staging: Arc<Staging>,
     failure: OnceLock<Error>,
-    explained: Once,
+    pub explained: Once,
     folders: Mutex<Folders>,
     weights: Mutex<Weights>,
     /// Also held while an index is rewritten, since runners share one.
-    summary: Mutex<Summary>,
+    pub summary: Mutex<Summary>,
 }
 
 #[derive(Default)]
@@ -83,6 +81,10 @@ impl Session {
         if let Err(error) = outcome {
             self.failure.get_or_init(|| error);
         }
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get()
     }
 
     pub fn check(&self) -> Result<()> {
@@ -157,11 +159,9 @@ impl Session {
             }
             steps.insert(run, number);
         }
-        let (number, session, recorded) = (steps[&run], self.clone(), Mutex::default());
+        let number = steps[&run];
         let folder = parent.join(number.to_string());
-        let mark = Mark::set(&folder)?;
-        let (entry_count, operators) = (schedule.entry_count, Mutex::default());
-        Ok(Step { session, process, number, folder, mark, entry_count, operators, recorded })
+        Step::begin(self.clone(), process, number, folder, schedule.entry_count)
     }
 
     /// Says on disk whether the dump is whole. `cut_by` is what ended the program's work early.
@@ -183,6 +183,15 @@ impl Session {
         self.selection.check_took(&folders.offer, Runs { steps, devices, taken, recorded })
     }
 
+    pub fn add_topology(&self, schedule: &Schedule, step: u64) -> Result<()> {
+        let topologies = &mut lock(&self.folders).topologies;
+        if !topologies.contains(&schedule.topology) {
+            self.write_topology(schedule, step)?;
+            topologies.insert(schedule.topology.clone());
+        }
+        Ok(())
+    }
+
     /// A topology that differs from the one on disk, say after a change of parameters, goes into a
     /// file named after the first step that has it.
     fn write_topology(&self, schedule: &Schedule, step: u64) -> Result<()> {
@@ -196,98 +205,5 @@ impl Session {
             Err(_) => {}
         }
         PendingFile::holding(&path, &[contents])?.replace()
-    }
-}
-
-/// One run's part of a step folder. Its rows join the index when its last file is done.
-pub(super) struct Step {
-    pub session: Arc<Session>,
-    process: String,
-    number: u64,
-    folder: PathBuf,
-    mark: Mark,
-    entry_count: usize,
-    /// GE's files, by node.
-    operators: Mutex<HashMap<usize, Arc<OperatorFile>>>,
-    recorded: Mutex<Recorded>,
-}
-
-#[derive(Default)]
-struct Recorded {
-    /// With their places in the index.
-    rows: Vec<(usize, String)>,
-    tensors: usize,
-    bytes: u64,
-}
-
-impl Step {
-    pub fn add_topology(&self, schedule: &Schedule) -> Result<()> {
-        let topologies = &mut lock(&self.session.folders).topologies;
-        if !topologies.contains(&schedule.topology) {
-            self.session.write_topology(schedule, self.number)?;
-            topologies.insert(schedule.topology.clone());
-        }
-        Ok(())
-    }
-
-    /// The full path of a file, whose folder then exists.
-    pub fn prepare(&self, relative: &str) -> Result<PathBuf> {
-        let path = self.folder.join(relative);
-        create_folders(path.parent().unwrap_or(&self.folder)).map(|()| path)
-    }
-
-    pub fn add_row(&self, place: usize, entry: &Entry, statistics: &Statistics, written: usize) {
-        let content = self.session.selection.content;
-        let statistics = (content != Content::Descriptors).then_some(statistics);
-        let row = entry.row(&self.process, self.number, statistics, content != Content::Statistics);
-        lock(&self.recorded).rows.push((place, row));
-        self.count_tensor(written);
-    }
-
-    pub fn count_tensor(&self, written: usize) {
-        let mut recorded = lock(&self.recorded);
-        recorded.tensors += 1;
-        recorded.bytes += written as u64;
-    }
-
-    pub fn operator_file(&self, node: usize) -> Arc<OperatorFile> {
-        lock(&self.operators).entry(node).or_insert_with(|| Arc::new(OperatorFile::new())).clone()
-    }
-
-    fn write_index(&self) -> Result<()> {
-        let Recorded { mut rows, tensors, bytes } = std::mem::take(&mut *lock(&self.recorded));
-        rows.sort_unstable_by_key(|&(place, _)| place);
-        let path = self.folder.join(INDEX_FILE);
-        let mut summary = lock(&self.session.summary);
-        summary.runs += 1;
-        summary.tensors += tensors as u64;
-        summary.bytes += bytes;
-        if self.session.selection.as_ge {
-            return Ok(());
-        }
-        let mut index = match fs::read_to_string(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => INDEX_HEADER.to_owned(),
-            others_rows => others_rows.map_err(|cause| Error::io("read", &path, cause))?,
-        };
-        index.extend(rows.into_iter().map(|(_, row)| row));
-        PendingFile::holding(&path, &[index.as_bytes()])?.replace()
-    }
-}
-
-impl Drop for Step {
-    fn drop(&mut self) {
-        let is_whole = lock(&self.recorded).tensors == self.entry_count;
-        // Other tools know no marks, and to them an index would make the step look whole.
-        if self.session.check().is_ok() {
-            self.session.record(self.write_index());
-        }
-        match self.session.failure.get() {
-            // Only once, since each reason takes a block of a disk that may be short of them.
-            Some(failure) => {
-                self.session.explained.call_once(|| self.mark.explain(&failure.to_string()))
-            }
-            None if is_whole => self.session.record(self.mark.clear()),
-            None => self.mark.explain("a run failed, or was interrupted"),
-        }
     }
 }

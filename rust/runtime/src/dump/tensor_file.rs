@@ -12,7 +12,7 @@ use ar_formats::statistics::Statistics;
 
 use super::schedule::Capture;
 use super::selection::Content;
-use super::session::Step;
+use super::step::Step;
 use super::writers::{CHUNK_BYTES, chunks_of};
 
 /// The files that a capture becomes in one run.
