@@ -96,3 +96,12 @@ def test_a_failed_operator_has_no_file_and_its_step_is_marked(tmp_path, device):
     dump = ar.open_dump(tmp_path)
     assert [op.type for op in dump] == ["Neg"]
     assert "a run failed" in dump.problems[0]
+
+
+def test_an_inserted_operator_shifts_no_pair(tmp_path):
+    x = np.float32([1, 2, 3])
+    for name, function in ("a", lambda x: (x + 2) * 3 - 1), ("b", lambda x: (x * 1 + 2) * 3 - 1):
+        with ar.dump(tmp_path / name, format="ge"):
+            ar.Runner(graph_of(function, x))(x0=x)
+    counts = ar.compare(tmp_path / "a", tmp_path / "b").counts
+    assert counts == {"match": 9, "differs": 0, "unpaired": 3, "unchecked": 0}

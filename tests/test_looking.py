@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from foreign import CODES, binfile, chain, ge_file, tree, write
+from foreign import CODES, binfile, chain, ge_file, reference, tree, write
 from helpers import blocked, cli
 
 X = np.linspace(-1, 2, 24, dtype="float32").reshape(4, 6)
@@ -138,3 +138,12 @@ def test_conversion_loses_no_extras(tmp_path):
     assert ar.load(tmp_path / "b.bin").attributes == {"layer": "7"}
     with pytest.raises(ar.Error, match="layer"):
         ar.convert(source, tmp_path / "b.bin", format="FRACTAL_NZ")
+
+
+def test_a_converted_reference_holds_the_data(tmp_path):
+    folder = tree(tmp_path, {"0_Layer/0_Neg": ([X], [-X])}) / "0_Layer"
+    source = write(folder / "1_Exp/before/intensor0.bin", reference(X, "0_0_outtensor0.bin"))
+    ar.convert(source, tmp_path / "a.bin")
+    assert (tmp_path / "a.bin").read_bytes() == binfile(-X)
+    ar.convert(source, tmp_path / "b.bin", format="FRACTAL_NZ")
+    np.testing.assert_equal(ar.load(tmp_path / "b.bin").logical(), -X)

@@ -122,6 +122,11 @@ def _reordered(array: Array, source: str, target: str) -> Array:
     return array
 
 
+def _extras(tensor: StoredTensor) -> list[str]:
+    """What a new BinFile would lack. A `data=` line only says where the bytes are."""
+    return [name for name in (*tensor.attributes, *tensor.objects) if name != "data"]
+
+
 def convert(
     source: PathLike,
     target: PathLike,
@@ -155,10 +160,9 @@ def convert(
     only = tensors[names[0]]
     if suffix == ".npy":
         _write_npy(target, _logical(only, shape, stored))
-    elif isinstance(only, StoredTensor) and (only.attributes or only.objects):
-        is_own_file = tensor is None and Path(source).is_file()
+    elif isinstance(only, StoredTensor) and (extras := _extras(only)):
+        is_own_file = tensor is None and Path(source).is_file() and "data" not in only.attributes
         if not is_own_file or format is not None or shape is not None:
-            extras = [*only.attributes, *only.objects]
             raise Error(f"{source} also has {extras}, which a new .bin file would lose; use .npy")
         with _replacing(target) as written:
             shutil.copy(source, written)
