@@ -10,6 +10,7 @@ BENCHMARKS = [
     "dispatch",
     "kernel_launch",
     "saving",
+    "observing",
     "decoding",
     "encoding",
     "launching",

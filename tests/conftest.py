@@ -32,6 +32,7 @@ SEEDED = {
     "test_variables",
     "test_tensors",
     "test_dump",
+    "test_watching",
 }
 NPU_ONLY = {"test_npu_launch", "test_npu_faults"}
 

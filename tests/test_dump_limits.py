@@ -10,7 +10,7 @@ import time
 import ascend_runner as ar
 import numpy as np
 import pytest
-from helpers import cli, graph_of, steps_of
+from helpers import cli, graph_of, run_python, steps_of
 
 X = np.ones(1000, "float32")
 
@@ -134,3 +134,50 @@ def test_processes_share_a_folder(tmp_path, format):
     dump = ar.open_dump(tmp_path)
     assert dump.problems == []
     assert sorted(op.inputs[0].array[0] for op in dump) == list(range(60))
+
+
+def on_a_disk_of_its_own(folder, options, code):
+    """Runs `code` with a file system mounted on `folder`, which only that process sees."""
+    mount = f'mount -t tmpfs -o {options} none "$1" || exit 77; exec "$2" -c "$3" "$1"'
+    command = ["unshare", "-rm", "sh", "-c", mount, "sh", folder, sys.executable, "if True:" + code]
+    if not shutil.which("unshare") or subprocess.run([*command[:2], "true"]).returncode:
+        pytest.skip("this machine lets no process mount a file system of its own")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    if done.returncode == 77:
+        pytest.skip("this machine cannot mount tmpfs")
+    assert done.returncode == 0, done.stderr
+
+
+FILLS_THE_DISK = """
+    import pathlib, sys, numpy as np, pytest, ascend_runner as ar
+    g = ar.Graph("G")
+    g.output("y", -(-g.input("x", "n", "float32")))
+    runner, root = ar.Runner(g), pathlib.Path(sys.argv[1])
+    with pytest.raises(ar.Error, match="space|reserve|large"), ar.dump(root, reserve_bytes=0):
+        LIMIT
+        for length in range(1, 200):
+            runner(x=np.ones(length * 5000, "float32"))
+    files = list(root.rglob("*.bin"))
+    assert files and all((abs(ar.load(path).array) == 1).all() for path in files)
+    assert ar.compare(root, root).status == 2 and "incomplete" in ar.open_dump(root).problems[0]
+"""
+
+
+@pytest.mark.parametrize("options", ["size=3m", "size=100m,nr_inodes=100"])
+def test_a_full_disk(tmp_path, options):
+    on_a_disk_of_its_own(tmp_path, options, FILLS_THE_DISK.replace("LIMIT", ""))
+
+
+def test_a_write_that_is_cut_short(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    run_python(FILLS_THE_DISK.replace("LIMIT", limit), tmp_path)
+
+
+def test_a_read_only_folder(tmp_path):
+    code = """
+    import sys, pytest, ascend_runner as ar
+    for start in ar.dump, ar.watch_overflow, ar.dump_faults, ar.flight_recorder:
+        with pytest.raises(ar.Error, match=f"{sys.argv[1]}.*Read-only"), start(sys.argv[1] + "/a"):
+            raise SystemExit("the block began")
+    """
+    on_a_disk_of_its_own(tmp_path, "ro", code)

@@ -1,12 +1,15 @@
 """Choosing what a dump records."""
 
+import csv
 import json
+import struct
 
 import ascend_runner as ar
 import numpy as np
 import pytest
 from ascend_runner import ops
-from helpers import cli, run_python, steps_of
+from helpers import cli, graph_of, run_python, steps_of
+from test_tiled import scaling
 from tiny_models import write_model
 
 X = np.linspace(-1, 2, 8, dtype="float32").reshape(2, 4)
@@ -160,3 +163,66 @@ def test_no_choice_changes_the_plan_or_the_results(runner, dumped, choices):
     before = runner.setup(x=X.shape).explain(), runner(x=X)["y"]
     np.testing.assert_allclose(dumped(**choices).statistics()[-1].max, before[1].max(), 1e-6)
     assert runner.setup(x=X.shape).explain() == before[0]
+
+
+def test_tasks_are_detail_below_their_operators(tmp_path, device):
+    runner = ar.Runner(graph_of(lambda x: ops.softmax(x, axis=0), X), device)
+    with ar.dump(tmp_path / "all", tasks=True):
+        runner(x0=X)
+    dump, tasks = ar.open_dump(tmp_path / "all"), runner.setup().tasks
+    (softmax,) = dump
+    assert [(k.kind, k.type) for k in softmax.children] == [
+        ("kernel", task.info.split()[0] + "Kernel") for task in tasks
+    ]
+    np.testing.assert_equal(softmax.children[0].inputs[0].array.ravel(), X.ravel())
+    result = softmax.children[-1].outputs[0].array
+    np.testing.assert_allclose(result.reshape(X.shape), np.exp(X) / np.exp(X).sum(0), 1e-6)
+    assert (dump.problems, dump.notes) == ([], [])
+    with ar.dump(tmp_path / "one", tasks=True, paths=softmax.children[-1].path) as one:
+        runner(x0=X)
+    assert one.tensors == len(softmax.children[-1].tensors)
+
+
+def test_tasks_of_a_graph_whose_shapes_depend_on_data(tmp_path, device):
+    runner = ar.Runner(graph_of(lambda x: -ops.nonzero(x)[0], X), device)
+    with ar.dump(tmp_path, tasks=True):
+        runner(x0=X)
+    dump = ar.open_dump(tmp_path)
+    assert dump.problems == []
+    assert all(operator.children for operator in dump)
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"),
+    [
+        ("before", {"before/intensor0": 1, "before/intensor1": 2}),
+        ("after", {"after/intensor0": 2, "after/intensor1": 2, "after/outtensor0": 2}),
+        ("both", {"before/intensor0": 1, "after/intensor0": 2, "after/outtensor0": 2}),
+    ],
+)
+def test_before_and_after(tmp_path, device, when, expected):
+    g = ar.Graph()
+    ops.assign(g.variable("state", np.ones(1, "float32")), g.input("x", 1, "float32"))
+    with ar.dump(tmp_path, when=when, names="Assign"):
+        ar.Runner(g, device)(x=[2])
+    dump = ar.open_dump(tmp_path)
+    found = {tensor.name.removesuffix(".bin"): tensor.stored.array[0] for tensor in dump[0].tensors}
+    assert found.items() >= expected.items()
+    assert len(found) == {"before": 2, "after": 3, "both": 5}[when]
+    assert (dump.problems, dump.notes) == ([], [])
+
+
+def test_tiling_and_the_operator_list(tmp_path, device, library):
+    kernel = scaling(library)
+    runner = ar.Runner(graph_of(lambda x: kernel(x, factor=3) + x, X), device)
+    with ar.dump(tmp_path, tiling=True, operator_list=True):
+        runner(x0=X)
+    (tiling,) = tmp_path.rglob("*/0_ScaleOperation/kernel_tilingdata.bin")
+    assert tiling.read_bytes() == struct.pack("<If", 8, 3)
+    (listing,) = tmp_path.glob("operation_io_tensors/*/operation_tensors_0.csv")
+    scale, add = csv.DictReader(listing.read_text().splitlines(), delimiter="|")
+    assert (scale["OpName"], add["CaseNum"], add["InShape"]) == ("ScaleOperation", "2", "2,4;2,4")
+    assert (add["InDType"], json.loads(add["OpParam"])) == ("float;float", {"elewiseType": 8})
+    np.testing.assert_equal(ar.load(tmp_path / add["InTensorFile"].split(";")[0]).array, X * 3)
+    np.testing.assert_equal(ar.load(tmp_path / add["OutTensorFile"]).array, X * 3 + X)
+    assert ar.compare(tmp_path, tmp_path).status == 0

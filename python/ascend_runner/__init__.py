@@ -39,6 +39,7 @@ from .reproducer import Reproducer
 from .runner import Node, Runner, Stats
 from .stored_dump import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
 from .value import Value
+from .watching import FlightRecorder, Incident, Watch, dump_faults, flight_recorder, watch_overflow
 
 __all__ = [
     "AICpuKernel",
@@ -53,8 +54,10 @@ __all__ = [
     "DumpedOperator",
     "DumpedTensor",
     "Error",
+    "FlightRecorder",
     "Generation",
     "Graph",
+    "Incident",
     "Node",
     "Operator",
     "Plan",
@@ -75,13 +78,16 @@ __all__ = [
     "Tiling",
     "UnsupportedError",
     "Value",
+    "Watch",
     "__version__",
     "compare",
     "convert",
     "copy",
     "doctor",
     "dump",
+    "dump_faults",
     "empty",
+    "flight_recorder",
     "from_dlpack",
     "from_onnx",
     "generate",
@@ -95,4 +101,5 @@ __all__ = [
     "save",
     "tensor",
     "to_format",
+    "watch_overflow",
 ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Self
 
-from . import _native
+from . import _native, dump_config
 from ._arrays import to_json
 from ._native import Error, Tensor
 from .graph import Graph
@@ -77,13 +77,15 @@ class Runner(_native.Runner):
         sync_each_node: bool = False,
         capture: bool = True,
         reuse_executors: bool = True,
+        _internal: bool = False,
     ) -> Self:
         if not isinstance(graph, Graph):
             raise Error(f"given a {type(graph).__name__}, expected a Graph")
         options = (bool(reuse_memory), cache_size, bool(sync_each_node))
         shortcuts = (bool(capture), bool(reuse_executors))
         owned = [*graph._operators.values()] or None
-        self = super().__new__(cls, graph._core, owned, device, *options, *shortcuts)
+        self = super().__new__(cls, graph._core, owned, device, *options, *shortcuts, _internal)
+        dump_config.follow()
         self._graph = graph._core
         return self
 

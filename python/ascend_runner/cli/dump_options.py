@@ -1,15 +1,17 @@
-"""The options that `generate` and `run` share for dumping."""
+"""The options that `generate` and `run` share for dumping and watching."""
 
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import click
 
 import ascend_runner as ar
 
-from ..dumping import CONTENTS, FORMATS, PORTS
+from ..dumping import CONTENTS, FORMATS, PORTS, WHENS
+from ..reports.text import printable
+from .group import FAULT_FOUND
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
@@ -36,19 +38,28 @@ def _bytes(given: str) -> int:
     return int(found[1]) << _UNITS[found[2]]
 
 
+_FOLDER: dict[str, Any] = {"type": click.Path(), "metavar": "DIR"}
+_WATCHES = ("watch_overflow", "dump_faults", "flight_recorder")
 _OPTIONS = [
-    click.option("--dump", type=click.Path(), metavar="DIR", help="Dump operators' tensors."),
+    click.option("--dump", **_FOLDER, help="Dump operators' tensors."),
     click.option("--dump-format", type=click.Choice(FORMATS, case_sensitive=False)),
     click.option("--dump-ids", type=_words, metavar="0_1,0_4", help="Only these operators."),
     click.option("--dump-names", type=_words, metavar="Linear,Mlp", help="Only such names."),
     click.option("--dump-paths", type=_words, metavar="PATH,...", help="Only these folders."),
     click.option("--dump-children/--no-dump-children", default=None, help="What they hold too."),
+    click.option("--dump-tasks", is_flag=True, default=None, help="Each operator's tasks too."),
     click.option("--dump-steps", type=_steps, metavar="0,4-7", help="Only these runs."),
     click.option("--dump-devices", type=_numbers, metavar="0,1", help="Only these devices."),
     click.option("--dump-ports", type=click.Choice(PORTS, case_sensitive=False)),
+    click.option("--dump-when", type=click.Choice(WHENS, case_sensitive=False)),
+    click.option("--dump-tiling", is_flag=True, default=None, help="Kernels' tiling bytes too."),
+    click.option("--dump-operator-list", is_flag=True, default=None, help="msit's list too."),
     click.option("--dump-content", type=click.Choice(CONTENTS, case_sensitive=False)),
     click.option("--dump-max-bytes", type=_bytes, metavar="SIZE", help="The cap.  [default: 100G]"),
     click.option("--dump-reserve-bytes", type=_bytes, metavar="SIZE", help="Space to leave free."),
+    click.option("--watch-overflow", **_FOLDER, help="Stop at the first NaN or infinity; dump it."),
+    click.option("--dump-faults", **_FOLDER, help="Dump an operator that fails."),
+    click.option("--flight-recorder", **_FOLDER, help="Dump what led to a fault or a NaN."),
 ]
 
 
@@ -58,11 +69,29 @@ def dump_options(command: Command) -> Command:
     return command
 
 
-def dump_as_asked(options: dict[str, Any]) -> AbstractContextManager[ar.Dump | None]:
-    """Takes its own out of `options`."""
-    path = options.pop("dump")
+@contextmanager
+def dump_as_asked(options: dict[str, Any]) -> Iterator[ar.Dump | None]:
+    """Takes its own out of `options`. A watch that has found something makes the status 1."""
+    path, folders = options.pop("dump"), {name: options.pop(name) for name in _WATCHES}
     given = {key: options.pop(key) for key in list(options) if key.startswith("dump_")}
     choices = {key.removeprefix("dump_"): x for key, x in given.items() if x is not None}
     if path is None and choices:
         raise click.UsageError(f"--dump-{next(iter(choices)).replace('_', '-')} needs --dump DIR")
-    return nullcontext() if path is None else ar.dump(path, **choices)
+    watches: list[ar.Watch] = []
+    try:
+        with ExitStack() as stack:
+            for name, folder in folders.items():
+                if folder is not None:
+                    watches.append(stack.enter_context(getattr(ar, name)(folder)))
+            yield None if path is None else stack.enter_context(ar.dump(path, **choices))
+    except ar.Error as error:
+        if not any(watch.count for watch in watches):
+            raise
+        for line in (str(error), *getattr(error, "__notes__", ())):
+            click.echo(f"error: {printable(line)}", err=True)
+    for watch in watches:
+        for incident in watch.incidents:
+            where = printable(f"{incident.op or 'no known operator'}; see {watch.path}")
+            click.echo(f"found {incident.kind} at {where}", err=True)
+    if any(watch.count for watch in watches):
+        raise click.exceptions.Exit(FAULT_FOUND)

@@ -285,7 +285,9 @@ class _Importer:
             return None
         for index, result in enumerate(results):
             scratch.output(str(index), result)
-        return [Constant(self.graph, np.asarray(x)) for x in Runner(scratch)().values()]
+        return [
+            Constant(self.graph, np.asarray(x)) for x in Runner(scratch, _internal=True)().values()
+        ]
 
     def _take_branch(
         self, node: NodeProto, condition: Value | None, values: Values, depth: int

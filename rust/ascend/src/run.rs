@@ -198,7 +198,7 @@ impl NpuRun {
         let error = match (traced, reported) {
             (Some((run, (task, error))), _) => {
                 run.fail(task, error.clone());
-                Some((Some(run), error.within("the device faulted while this run was queued")))
+                Some((Some(run), error.passed_on("the device faulted while this run was queued")))
             }
             (None, Some(status)) => Some((None, untraced(status, &runs))),
             // It is another library's.
@@ -270,6 +270,10 @@ impl NpuRun {
             Err(_) => std::mem::forget(work.clone()),
         }
         lock(&queue.unfinished).pop_front();
+        if let Some(observer) = &work.launch.observer {
+            let alarm = observer.end(self.outcome().err().as_ref(), None);
+            alarm.unwrap_or_else(|error| self.fail(usize::MAX, error));
+        }
         // Memory and observers are released first, so that a waiter finds them gone.
         let held = self.state.lock().work.take();
         drop((held, work, queue));

@@ -47,27 +47,21 @@ impl Watcher for RunWatcher<'_> {
 
     fn passing(&mut self, task: usize, side: Side, stream: &Stream) -> Result<(), Stop> {
         let (cx, program) = (self.cx, &self.executable.program);
-        let is_edge =
-            if side == Side::Before { program.starts_node(task) } else { program.ends_node(task) };
         let is_check = matches!(self.executable.kernels[task], NpuKernel::Check(_));
         if side == Side::After && is_check && self.launch.observer.is_some() {
             let copied = Event::new(cx)?;
             stream.record(cx, &copied)?;
             self.run.mark_check(copied);
         }
-        if is_edge && side == Side::After && self.launch.pace == Pace::NodeByNode {
+        if side == Side::After && program.ends_node(task) && self.launch.pace == Pace::NodeByNode {
             self.run.settle(cx, [stream].into_iter());
             self.run
                 .judge_checks(cx, task + 1)
                 .and_then(|()| self.run.outcome())
                 .map_err(Stop::Other)?;
         }
-        if let Some(observer) = self.launch.observer.as_deref().filter(|_| is_edge) {
-            observer.observe(
-                program.tasks[task].node,
-                side,
-                &StreamTap { watcher: self, task, side, stream },
-            );
+        if let Some(observer) = self.launch.observer.as_deref() {
+            observer.observe(task, side, &StreamTap { watcher: self, task, side, stream });
         }
         Ok(())
     }
@@ -87,9 +81,8 @@ impl Tap for StreamTap<'_> {
             executable.program.address_of(self.task, buffer, &bytes, launch.bound.bases())?;
         let queue = &executable.queue;
         let staging = queue.pinned_memory.lease(bytes.len())?;
-        let mut args = executable.program.args_of(self.task).iter();
-        let is_pinned =
-            args.any(|arg| arg.buffer == Some(buffer) && launch.bound.is_pinned(arg.region));
+        let arg = executable.program.arg_holding(self.task, buffer);
+        let is_pinned = arg.is_some_and(|arg| launch.bound.is_pinned(arg.region));
         let detour = is_pinned.then(|| queue.device_memory.lease(bytes.len())).transpose()?;
         let mut copy = PendingCopy {
             queue: queue.clone(),

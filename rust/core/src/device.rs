@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::program::Program;
 use crate::task::{CustomTask, Results};
-use crate::{Error, Memory, Op, Result, TensorDesc};
+use crate::{Error, HostBuffer, Memory, Op, Result, TensorDesc};
 
 pub trait Device: Send + Sync {
     /// As users write it: `cpu`, `npu:0`.
@@ -262,17 +262,31 @@ pub enum Side {
     After,
 }
 
-/// Sees each node of one run, in the order of the node's stream, and is dropped when it ends.
+/// Sees each task of one run, in the order of the task's stream, and is dropped when the run ends.
 ///
-/// A node that failed has no `After`, or has one whose snapshots follow a failure.
+/// A task that failed has no `After`, or has one whose snapshots follow a failure.
 pub trait Observer: Send + Sync {
-    fn observe(&self, node: usize, side: Side, tap: &dyn Tap);
+    fn observe(&self, task: usize, side: Side, tap: &dyn Tap);
+
+    /// Called once, when the device is done with the run. An error fails a run that had none.
+    ///
+    /// A device whose taps read in place stops at a failure, and `at_fault` reads what it left of
+    /// the failed task's tensors and of its node's.
+    fn end(&self, _failure: Option<&Error>, _at_fault: Option<&dyn Tap>) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// Reads a node's tensors at one point of its stream.
+/// Reads a task's tensors at one point of its stream. A node's first and last tasks have its
+/// inputs, and the last has its outputs.
 pub trait Tap {
     /// Copies `bytes` of `buffer` to the host, without synchronising the stream.
     fn snapshot(&self, buffer: usize, bytes: Range<usize>) -> Result<Box<dyn Snapshot>>;
+
+    /// All of `buffer` with no copy, if the stream is this thread and its memory is the host's.
+    fn in_place(&self, _buffer: usize) -> Option<&[u8]> {
+        None
+    }
 }
 
 pub trait Snapshot: Send {
@@ -283,5 +297,11 @@ pub trait Snapshot: Send {
     /// That happens on a device that goes on running when a task has failed.
     fn follows_failure(&mut self) -> Result<bool> {
         Ok(false)
+    }
+}
+
+impl Snapshot for HostBuffer {
+    fn bytes(&mut self) -> Result<&[u8]> {
+        Ok(self)
     }
 }

@@ -39,13 +39,23 @@ struct Details {
     message: String,
     cause: Option<Cause>,
     subject: Option<Arc<Subject>>,
+    task: Option<usize>,
+    /// Whether it is another run's failure, which has failed this one.
+    is_passed_on: bool,
 }
 
 impl Error {
     #[cold]
     pub fn new(message: impl Display) -> Self {
-        let message = message.to_string();
-        Self(Arc::new(Details { kind: ErrorKind::Failed, message, cause: None, subject: None }))
+        let (kind, message) = (ErrorKind::Failed, message.to_string());
+        Self(Arc::new(Details {
+            kind,
+            message,
+            cause: None,
+            subject: None,
+            task: None,
+            is_passed_on: false,
+        }))
     }
 
     fn changed(mut self, change: impl FnOnce(&mut Details)) -> Self {
@@ -68,6 +78,18 @@ impl Error {
         self.changed(|details| details.subject = Some(Arc::new(subject)))
     }
 
+    /// Says which task of the failed run is to blame.
+    #[cold]
+    pub fn at_task(self, task: usize) -> Self {
+        self.changed(|details| (details.task, details.is_passed_on) = (Some(task), false))
+    }
+
+    /// Makes one run's failure that of another, which is not to blame.
+    #[cold]
+    pub fn passed_on(self, how: &str) -> Self {
+        self.within(how).changed(|details| (details.task, details.is_passed_on) = (None, true))
+    }
+
     #[cold]
     pub fn io(action: &str, path: &Path, cause: impl Display) -> Self {
         Self::new(format_args!("cannot {action} {}: {cause}", path.display()))
@@ -83,7 +105,7 @@ impl Error {
     #[cold]
     pub fn of_earlier_run(self) -> Self {
         const PLACE: &str = "this needs a tensor from an earlier run, which failed";
-        if self.0.message.starts_with(PLACE) { self } else { self.within(PLACE) }
+        if self.0.message.starts_with(PLACE) { self } else { self.passed_on(PLACE) }
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -92,6 +114,14 @@ impl Error {
 
     pub fn cause(&self) -> Option<&Cause> {
         self.0.cause.as_ref()
+    }
+
+    pub fn is_passed_on(&self) -> bool {
+        self.0.is_passed_on
+    }
+
+    pub fn task(&self) -> Option<usize> {
+        self.0.task
     }
 
     pub fn subject(&self) -> Option<&Subject> {

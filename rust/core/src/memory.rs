@@ -8,9 +8,13 @@ use crate::{Error, Result};
 const ALIGNMENT: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Zeroed, 64-byte-aligned host memory. Allocation failure is an error, not an abort.
+fn out_of_memory(len: usize) -> Error {
+    Error::new(format_args!("out of memory: cannot allocate {len} bytes"))
+}
+
+/// 64-byte-aligned host memory. Allocation failure is an error, not an abort.
 pub struct HostBuffer {
-    storage: Box<[u8]>,
+    storage: Vec<u8>,
     start: usize,
     len: usize,
 }
@@ -19,17 +23,27 @@ impl HostBuffer {
     pub fn zeroed(len: usize) -> Result<Self> {
         // Aligning by hand lets the allocator hand out fresh pages without writing to them.
         let storage: Box<[u8]> = bytemuck::try_zeroed_slice_box(len.saturating_add(ALIGNMENT))
-            .map_err(|()| Error::new(format_args!("out of memory: cannot allocate {len} bytes")))?;
+            .map_err(|()| out_of_memory(len))?;
         let start = storage.as_ptr().align_offset(ALIGNMENT);
-        let mut buffer = Self { storage, start, len };
+        let mut buffer = Self { storage: storage.into(), start, len };
         buffer.prefer_huge_pages();
         Ok(buffer)
     }
 
     pub fn copy_of(bytes: &[u8]) -> Result<Self> {
-        let mut buffer = Self::zeroed(bytes.len())?;
-        buffer.copy_from_slice(bytes);
-        Ok(buffer)
+        let len = bytes.len();
+        if len >= HUGE_PAGE {
+            let mut buffer = Self::zeroed(len)?;
+            buffer.copy_from_slice(bytes);
+            return Ok(buffer);
+        }
+        // Smaller blocks are recycled, and zeroing one would cost as much as the copy.
+        let mut storage = Vec::<u8>::new();
+        storage.try_reserve_exact(len + ALIGNMENT).map_err(|_| out_of_memory(len))?;
+        let start = storage.as_ptr().align_offset(ALIGNMENT);
+        storage.resize(start, 0);
+        storage.extend_from_slice(bytes);
+        Ok(Self { storage, start, len })
     }
 
     /// Fewer page faults when filling a large tensor, and fewer TLB misses when streaming it.

@@ -91,6 +91,10 @@ impl Program {
         &self.args[self.tasks[task].args.clone()]
     }
 
+    pub fn arg_holding(&self, task: usize, buffer: usize) -> Option<&Arg> {
+        self.args_of(task).iter().find(|arg| arg.buffer == Some(buffer))
+    }
+
     /// Where `bytes` of `buffer` are, which must be one of the task's tensors.
     pub fn address_of(
         &self,
@@ -99,10 +103,16 @@ impl Program {
         bytes: &Range<usize>,
         bases: &[usize],
     ) -> Result<usize> {
-        let arg = self.args_of(task).iter().find(|arg| arg.buffer == Some(buffer));
+        let arg = self.arg_holding(task, buffer);
         let arg = arg.ok_or_else(|| Error::new("the tensor is not one of this task's"))?;
         ensure!(bytes.end <= arg.len, "bytes {bytes:?} lie outside a tensor of {}", arg.len);
         Ok(bases[arg.region] + arg.offset + bytes.start)
+    }
+
+    /// Empty for a node that is not in this program.
+    pub fn tasks_of(&self, node: usize) -> Range<usize> {
+        let up_to = |end| self.tasks.partition_point(|task| task.node < end);
+        up_to(node)..up_to(node + 1)
     }
 
     pub fn starts_node(&self, task: usize) -> bool {

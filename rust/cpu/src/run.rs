@@ -86,11 +86,14 @@ impl CpuRun {
         state.error = state.error.take().or(outcome.err());
         state.busy -= 1;
         let last = if state.busy == 0 { state.work.take() } else { None };
+        let error = state.error.clone();
         drop(state);
         if let Some(work) = last {
+            let alarm = work.end_observer(error.as_ref()).err();
             // Memory and observers are released first, so that a waiter finds them gone.
             drop(work);
-            self.state.lock().ended = true;
+            let mut state = self.state.lock();
+            (state.error, state.ended) = (error.or(alarm), true);
         }
         self.state.notify();
     }
@@ -126,6 +129,18 @@ impl Work {
         first_failure.map_err(Error::of_earlier_run)
     }
 
+    /// Every stream has stopped.
+    fn end_observer(&self, failure: Option<&Error>) -> Result<()> {
+        let Some(observer) = &self.launch.observer else { return Ok(()) };
+        let (program, bases) = (&*self.executable.program, self.launch.bound.bases());
+        // What could overwrite the node's tensors is ordered after it, and so has not run.
+        let tap = failure.and_then(Error::task).map(|task| {
+            let last = program.tasks_of(program.tasks[task].node).end - 1;
+            TaskTap { program, tasks: [task, last], bases }
+        });
+        observer.end(failure, tap.as_ref().map(|tap| tap as &dyn Tap))
+    }
+
     /// `waiting` is when the first task began to wait, if the run is profiled.
     fn run_tasks(
         &self,
@@ -155,15 +170,13 @@ impl Work {
         let observer = self.launch.observer.as_deref();
         let observe = |side| {
             if let Some(observer) = observer {
-                observer.observe(program.tasks[task].node, side, &TaskTap { program, task, bases });
+                observer.observe(task, side, &TaskTap { program, tasks: [task; 2], bases });
             }
         };
         let profiler = self.launch.profiler.as_deref();
         let now = || profiler.map(|_| Instant::now());
         let begun = now();
-        if observer.is_some() && program.starts_node(task) {
-            observe(Side::Before);
-        }
+        observe(Side::Before);
         let start = now();
         // SAFETY: `submit`'s caller keeps the regions valid and apart. Earlier runs and this task's
         // waits have been awaited, and the verifier has shown that this orders every overlap.
@@ -171,9 +184,7 @@ impl Work {
         args.run = Some((&self.launch, program.tasks[task].node));
         (kernels[task].body)(&mut args)?;
         let computed = now();
-        if observer.is_some() && program.ends_node(task) {
-            observe(Side::After);
-        }
+        observe(Side::After);
         if let (Some(profiler), Some(begun), Some(start), Some(computed)) =
             (profiler, begun, start, computed)
         {
@@ -197,29 +208,28 @@ impl Work {
     }
 }
 
-/// Reads a task's tensors on its own stream, just before or after its kernel.
+/// Reads tensors on their own stream, just before or after a kernel, or once the run has stopped.
 struct TaskTap<'a> {
     program: &'a Program,
-    task: usize,
+    /// Those whose tensors it reaches.
+    tasks: [usize; 2],
     bases: &'a [usize],
 }
 
 impl Tap for TaskTap<'_> {
     fn snapshot(&self, buffer: usize, bytes: Range<usize>) -> Result<Box<dyn Snapshot>> {
-        let start = self.program.address_of(self.task, buffer, &bytes, self.bases)? as *const u8;
-        let source = match bytes.len() {
-            0 => &[],
-            // SAFETY: the range is within a slot of the task whose turn it is, so nothing writes it.
-            len => unsafe { slice::from_raw_parts(start, len) },
-        };
-        Ok(Box::new(Copied(HostBuffer::copy_of(source)?)))
+        let source = self.in_place(buffer).and_then(|all| all.get(bytes));
+        let source = source.ok_or_else(|| Error::new("those bytes are not this task's"))?;
+        Ok(Box::new(HostBuffer::copy_of(source)?))
     }
-}
 
-struct Copied(HostBuffer);
-
-impl Snapshot for Copied {
-    fn bytes(&mut self) -> Result<&[u8]> {
-        Ok(&self.0)
+    fn in_place(&self, buffer: usize) -> Option<&[u8]> {
+        let arg = self.tasks.iter().find_map(|&task| self.program.arg_holding(task, buffer))?;
+        let start = (self.bases[arg.region] + arg.offset) as *const u8;
+        Some(match arg.len {
+            0 => bytemuck::cast_slice::<u64, u8>(&[]),
+            // SAFETY: it is that task's turn, or nothing runs any more, so nothing writes the slot.
+            len => unsafe { slice::from_raw_parts(start, len) },
+        })
     }
 }

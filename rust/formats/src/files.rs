@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use ar_core::{Error, Result};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
+use rustix::fs::{Access, AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
 pub(crate) const FILE_MODE: u32 = 0o640;
@@ -134,6 +134,13 @@ pub fn disk_space(path: &Path) -> Result<DiskSpace> {
 pub fn create_folders(path: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path);
     created.map_err(|cause| Error::io("create the folder", path, cause))
+}
+
+/// Fails unless `folder` could be written into, or made. It makes nothing.
+pub fn check_writable(folder: &Path) -> Result<()> {
+    let nearest = folder.ancestors().find(|above| above.exists()).unwrap_or(folder);
+    rustix::fs::access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK)
+        .map_err(|cause| Error::io("write into", folder, io::Error::from(cause)))
 }
 
 /// Creates one folder, and says whether it was this call that did so.

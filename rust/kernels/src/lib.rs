@@ -8,6 +8,7 @@ pub mod attention;
 pub mod difference;
 mod element;
 pub mod elementwise;
+pub mod finite;
 pub mod matmul;
 pub mod movement;
 pub mod norm;

@@ -69,6 +69,7 @@ impl Remembered {
             _ => None,
         };
         let Some(outputs) = outputs else { return Ok(None) };
+        crate::dumping::before_launch(py, &self.runner)?;
         // SAFETY: the arrays match the plan, and the caller's arguments and `result` keep them alive.
         let outcome = py.detach(|| unsafe { self.runner.call(&self.plan, inputs, &outputs) });
         Ok(outcome.transpose()?.map(|()| result))

@@ -8,6 +8,7 @@ mod custom;
 mod device;
 mod direct;
 mod dlpack;
+mod dumping;
 mod error;
 mod execution;
 mod files;
@@ -30,9 +31,10 @@ mod _native {
         custom::{Binary, stored_shape},
         device::{drain, inspect_npu},
         direct::Callable,
+        dumping::{Dump, Watch, fail_at_exit, set_launch_hook},
         error::{Error, UnsupportedError},
         execution::{Binding, Run},
-        files::{Dump, save, to_logical, to_stored},
+        files::{save, to_logical, to_stored},
         graph::Graph,
         memory::{align, pack, stream_offsets},
         plan::{Plan, Task},

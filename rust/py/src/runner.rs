@@ -73,11 +73,13 @@ impl Runner {
         sync_each_node: bool,
         capture: bool,
         reuse_executors: bool,
+        is_internal: bool,
     ) -> Result<Self> {
         let options = Options {
             reuse: if reuse_memory { Reuse::On } else { Reuse::Off },
             cached_plans: extract(cache_size, "cache_size", "an integer above 0")?,
             sync_each_node,
+            is_internal,
             shortcuts: Shortcuts { capture, reuse_executors },
             evaluate: ar_cpu::evaluate,
         };

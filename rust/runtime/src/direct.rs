@@ -7,7 +7,7 @@ use ar_core::program::Region;
 use smallvec::SmallVec;
 
 use crate::timeline::{Footprint, Reservation};
-use crate::{Plan, Runner, dump, profile};
+use crate::{Plan, Runner, observe, profile};
 
 impl Runner {
     /// Runs `plan` on this thread. `None` means that it has not run and needs a binding, be it
@@ -26,7 +26,7 @@ impl Runner {
         let (start, program) = (Instant::now(), plan.executable.as_call()?);
         if !plan.is_callable()
             || ar_core::task::is_in_operator()
-            || dump::is_active()
+            || observe::is_active()
             || profile::is_active()
         {
             return None;

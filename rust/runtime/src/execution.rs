@@ -7,7 +7,7 @@ use ar_core::device::{Dependency, Launch, Lifeline, Pace, Run};
 use ar_core::task::Results;
 use ar_core::{ProcessId, Result};
 
-use crate::dump::RunDump;
+use crate::observe::Observation;
 use crate::tensor::check_not_forked;
 use crate::timeline::{Reservation, Timeline, check_not_in_operator};
 use crate::{Binding, profile};
@@ -49,14 +49,15 @@ impl Binding {
         let _whole_run =
             (!self.plan().is_last()).then(|| Reservation::new(self.lasting_footprint()));
         let (mut binding, number) = (self.clone(), runner.stats().executes.count());
-        let (mut dump, results) = (None, (!self.plan().is_last()).then(Arc::default));
+        let results = (!self.plan().is_last()).then(Arc::default);
+        let observation = Observation::begin(runner, self.plan(), number)?;
         loop {
             host.launching(&binding)?;
             let is_last = binding.plan().is_last();
             let execution = binding.launch_segment(
                 will_wait || !is_last,
                 number,
-                &mut dump,
+                &observation,
                 results.clone(),
                 host.lifeline(),
             )?;
@@ -79,7 +80,7 @@ impl Binding {
         self: &Arc<Self>,
         will_wait: bool,
         number: u64,
-        dump: &mut Option<RunDump>,
+        observation: &Observation,
         results: Option<Arc<Results>>,
         lifeline: Option<Lifeline>,
     ) -> Result<Execution> {
@@ -91,10 +92,7 @@ impl Binding {
             true => Pace::Blocking,
             false => Pace::Background,
         };
-        if plan.segment() == 0 {
-            *dump = RunDump::begin(plan, &**runner.device())?;
-        }
-        let observer = dump.as_ref().map(|dump| dump.observer(plan)).transpose()?;
+        let observer = observation.observer(plan)?;
         if plan.program().tasks.is_empty() {
             return Ok(execution(Arc::new(Ended)));
         }

@@ -5,6 +5,7 @@ mod direct;
 pub mod dump;
 mod execution;
 mod explain;
+mod observe;
 mod plan;
 pub mod profile;
 mod runner;
@@ -13,6 +14,7 @@ mod stats;
 mod tables;
 mod tensor;
 mod timeline;
+pub mod watch;
 
 pub use binding::Binding;
 pub use execution::{Execution, Host};

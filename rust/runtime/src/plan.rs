@@ -6,7 +6,7 @@ use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
 use ar_core::graph::{Node, Segments, ValueId};
 use ar_core::program::{Program, Region, Role};
 use ar_core::task::{CustomTask, KernelLaunch};
-use ar_core::{DType, Error, Graph, Op, Result, Subject, TensorDesc};
+use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, Subject, TensorDesc};
 use ar_plan::{Layout, Workload};
 use smallvec::SmallVec;
 
@@ -131,7 +131,8 @@ impl<'a> Lowered<'a> {
             // Planning for that always is what keeps a plan the same with dumping on and off.
             let graph_inputs = if self.tasks.is_empty() { self.graph.inputs() } else { &[] };
             let inputs = node.inputs.iter().enumerate().filter(|&(port, _)| {
-                number == 0 && task.inputs.get(port) != Some(&Operand::Input(port))
+                (number == 0 || number == last)
+                    && task.inputs.get(port) != Some(&Operand::Input(port))
             });
             let observed =
                 inputs.map(|(_, value)| value).chain(graph_inputs.iter().map(|p| &p.value));
@@ -297,11 +298,24 @@ impl Plan {
 
     pub(crate) fn blame(&self, task: usize, error: Error) -> Error {
         let node = self.graph.label(self.program.tasks[task].node, self.runner_id);
-        error.within(format_args!("{node}: {}", self.task_info(task)))
+        error.within(format_args!("{node}: {}", self.task_info(task))).at_task(task)
     }
 
     pub fn desc(&self, value: ValueId) -> &TensorDesc {
         &self.shapes.descs[value]
+    }
+
+    /// The buffer of a value or a temporary.
+    pub(crate) fn buffer_of(&self, tensor: usize) -> usize {
+        self.graph.values().get(tensor).map_or(tensor, |value| value.storage)
+    }
+
+    /// The host's copy of a tensor that is a constant.
+    pub(crate) fn weight_of(&self, tensor: usize) -> Option<&Arc<HostBuffer>> {
+        match self.graph.values().get(self.buffer_of(tensor))?.home? {
+            Region::Weight(index) => Some(&self.graph.constants()[index].data),
+            _ => None,
+        }
     }
 
     /// Runs the verifier, perhaps as if task `.0` did not wait for task `.1`.

@@ -23,6 +23,8 @@ pub struct Options {
     /// For debugging: every node ends before the next starts, and launching waits for them all.
     pub sync_each_node: bool,
     pub shortcuts: Shortcuts,
+    /// Whether it does work of the library's own, and so takes no number and is not observed.
+    pub is_internal: bool,
     /// How the host does the arithmetic that shapes need.
     pub evaluate: Evaluate,
 }
@@ -71,7 +73,7 @@ impl Runner {
             plans: LruCache::sparse(options.cached_plans),
             graph: Arc::new(graph),
         });
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let id = if options.is_internal { 0 } else { NEXT_ID.fetch_add(1, Ordering::Relaxed) };
         Ok(Arc::new(Self {
             device,
             id,
@@ -90,6 +92,10 @@ impl Runner {
     /// The runner's number in this process, which starts every id path.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    pub fn is_internal(&self) -> bool {
+        self.options.is_internal
     }
 
     /// As ATB forms it: `BlockRunner_0`.

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use ar_core::device::Side;
 use ar_core::{Error, Format, Result, bail, ensure, shape_from};
 
 use super::names;
@@ -43,7 +44,9 @@ fn parse_row(fields: &csv::StringRecord) -> Result<Row> {
         "the id {ids:?} does not go with the name {names:?}"
     );
     let folders = ids.split('_').zip(names.split('/')).map(|(id, name)| format!("{id}_{name}"));
+    let is_after = fields[fields.len() - 1].contains("/after/intensor");
     let name = match direction.to_ascii_lowercase().as_str() {
+        "input" if is_after => format!("after/intensor{index}.bin"),
         "input" => format!("before/intensor{index}.bin"),
         "output" => format!("after/outtensor{index}.bin"),
         _ => bail!("given {direction:?}, expected input or output"),
@@ -63,7 +66,9 @@ fn parse_row(fields: &csv::StringRecord) -> Result<Row> {
         stored.figures.is_some() || is_text(&fields[FIRST_FIGURE]),
         "its figures are not numbers"
     );
-    let entry = Entry { name, slot: Slot::usual(is_output, index), stored: Ok(stored) };
+    let side = if is_output || is_after { Side::After } else { Side::Before };
+    let entry =
+        Entry { name, slot: Slot { is_output, index, side, record: 0 }, stored: Ok(stored) };
     Ok(Row {
         folders: folders.collect(),
         entry,

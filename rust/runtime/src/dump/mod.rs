@@ -3,8 +3,10 @@
 //! Streams only copy tensors into a bounded staging pool. Background threads write the files.
 
 mod budget;
+mod excerpt;
 mod observer;
 mod operator_file;
+mod places;
 mod ports;
 mod schedule;
 mod selection;
@@ -13,45 +15,42 @@ mod step;
 mod tensor_file;
 mod writers;
 
+pub(crate) use excerpt::{Data, Excerpts, Record, RunId};
 pub(crate) use schedule::Schedule;
 pub use selection::{Content, Selection};
+pub(crate) use writers::{Lease, Staging};
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use ar_core::device::{Device, Observer};
-use ar_core::sync::lock;
-use ar_core::{PerProcess, ProcessId, Result, bail};
+use ar_core::device::Observer;
+use ar_core::{PerProcess, ProcessId, Result};
 
 use crate::Plan;
+use crate::observe::{Registration, RunWatcher, Start, Watcher};
 use observer::DumpObserver;
-use session::Session;
+use session::{Numbering, Session};
 use step::Step;
 use writers::Writers;
-
-type Active = Option<(Arc<Session>, Writers)>;
-
-static ACTIVE: PerProcess<Mutex<Active>> = PerProcess::new();
-
-pub(crate) fn is_active() -> bool {
-    lock(ACTIVE.get()).is_some()
-}
 
 /// While this lives, every launch in the process is dumped.
 pub struct Dump {
     session: Arc<Session>,
+    registration: Option<Registration>,
     threads: Vec<JoinHandle<()>>,
     process: ProcessId,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Summary {
     pub runs: u64,
     pub tensors: u64,
     /// Tensor data written, not counting hard links.
     pub bytes: u64,
     pub peak_staging_bytes: usize,
+    /// Whether any run was on a selected device.
+    pub met_device: bool,
 }
 
 pub struct Options {
@@ -61,38 +60,55 @@ pub struct Options {
     pub max_bytes: u64,
     /// The free space to leave, if not the default.
     pub reserve_bytes: Option<u64>,
+    /// Whether it is one of the series that a configuration file asks for. Their steps count from
+    /// each runner's first run, and a dump of the program's own may go on beside them.
+    pub is_configured: bool,
 }
 
 impl Dump {
     pub fn start(root: &Path, options: Options) -> Result<Self> {
-        let mut active = lock(ACTIVE.get());
-        if let Some((session, _)) = &*active {
-            bail!("a dump into {} is already in progress", session.root().display());
-        }
-        let session = Arc::new(Session::new(root, options)?);
-        let (writers, threads) = Writers::start(&session)?;
-        *active = Some((session.clone(), writers));
-        Ok(Self { session, threads, process: ProcessId::current() })
+        static CONFIGURED: PerProcess<Arc<Numbering>> = PerProcess::new();
+        let Options { is_configured, .. } = options;
+        let (kind, numbering) = match is_configured {
+            true => ("a configured dump", CONFIGURED.get().clone()),
+            false => ("a dump", Arc::default()),
+        };
+        let (registration, (session, threads)) = Registration::new(kind, root, || {
+            let session = Arc::new(Session::new(root, options, numbering)?);
+            let (writers, threads) = Writers::start(&session)?;
+            let dumper = Dumper { session: session.clone(), writers, is_configured };
+            Ok((Arc::new(dumper), (session, threads)))
+        })?;
+        Ok(Self {
+            session,
+            registration: Some(registration),
+            threads,
+            process: ProcessId::current(),
+        })
     }
 
     /// Waits for the dumped runs and their files, and reports the first failure to write.
     /// `cut_by` is what ended the program's work early, which leaves the dump marked as incomplete.
-    pub fn finish(mut self, cut_by: Option<&str>) -> Result<Summary> {
+    ///
+    /// The text says what part of the selection took nothing, if any did.
+    pub fn finish(mut self, cut_by: Option<&str>) -> Result<(Summary, Option<String>)> {
         self.stop();
-        if self.process == ProcessId::current() {
-            self.session.end(cut_by)?;
+        if self.process != ProcessId::current() {
+            return Ok((Summary::default(), None));
         }
-        Ok(self.session.summary())
+        self.session.end(cut_by)?;
+        let unmatched = self.session.check_took().err().filter(|_| cut_by.is_none());
+        Ok((self.session.summary(), unmatched.map(|error| error.to_string())))
     }
 
     fn stop(&mut self) {
+        // The writers end once the runs in flight have let go of their queue too.
+        self.registration = None;
         let threads = std::mem::take(&mut self.threads);
         if threads.is_empty() || self.process != ProcessId::current() {
             // A forked child has the handles but not the threads.
             return std::mem::forget(threads);
         }
-        // The writers end once the runs in flight have let go of their queue too.
-        *lock(ACTIVE.get()) = None;
         for thread in threads {
             self.session.record(thread.join().map_err(|_| writers::panicked()));
         }
@@ -106,39 +122,53 @@ impl Drop for Dump {
     }
 }
 
-/// One run's place in the dump that was in progress when it began.
-pub(crate) struct RunDump {
+struct Dumper {
+    session: Arc<Session>,
+    writers: Writers,
+    is_configured: bool,
+}
+
+impl Watcher for Dumper {
+    /// Fails if the dump has.
+    fn begin(self: Arc<Self>, start: &Start) -> Result<Option<Box<dyn RunWatcher>>> {
+        let (Start { plan, device, number }, session) = (*start, &self.session);
+        session.check()?;
+        let number = self.is_configured.then_some(number);
+        let Some(run) = session.count_run(plan.runner_id, device, number) else {
+            return Ok(None);
+        };
+        let (schedule, selection) = (Schedule::of(plan, &session.selection), &session.selection);
+        session.add_offer(&schedule.offer);
+        let may_take_later = selection.tasks && !plan.is_last() && selection.has_terms();
+        if schedule.entry_count + schedule.task_entry_count == 0
+            && !may_take_later
+            && !selection.takes_all()
+        {
+            return Ok(None);
+        }
+        let step = session.begin_step(run, device, &schedule.name, schedule.entry_count);
+        let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
+        Ok(Some(Box::new(RunDump { step: Arc::new(step), writers: self.writers.clone() })))
+    }
+}
+
+/// One run's place in a dump.
+struct RunDump {
     // Dropped before `writers`, so the index is written by the time that the writers end.
     step: Arc<Step>,
     writers: Writers,
 }
 
-impl RunDump {
-    /// Fails if the dump has.
-    pub fn begin(plan: &Plan, device: &dyn Device) -> Result<Option<Self>> {
-        let Some((session, writers)) = lock(ACTIVE.get()).clone() else { return Ok(None) };
-        session.check()?;
-        let Some(run) = session.count_run(plan.runner_id, device.ordinal()) else {
-            return Ok(None);
-        };
+impl RunWatcher for RunDump {
+    fn observer(&self, plan: &Arc<Plan>) -> Result<Box<dyn Observer>> {
+        let session = &self.step.session;
         let schedule = Schedule::of(plan, &session.selection);
-        session.add_offer(&schedule.offer);
-        if schedule.entry_count == 0 && !session.selection.takes_all() {
-            return Ok(None);
+        if plan.segment() > 0 {
+            session.add_offer(&schedule.offer);
         }
-        let step = session.begin_step(run, device.ordinal(), &schedule);
-        let step = step.inspect_err(|error| session.record(Err(error.clone())))?;
-        Ok(Some(Self { step: Arc::new(step), writers }))
-    }
-
-    /// The observer of one segment.
-    pub fn observer(&self, plan: &Plan) -> Result<Box<dyn Observer>> {
-        let schedule = Schedule::of(plan, &self.step.session.selection);
         // Only the last segment knows every operator's parameters.
-        if plan.is_last() && !schedule.selection.as_ge {
-            self.step.session.record(self.step.add_topology(&schedule));
-        }
-        self.step.session.check()?;
+        session.record(self.step.add_segment(&schedule, plan.is_last()));
+        session.check()?;
         Ok(Box::new(DumpObserver {
             step: self.step.clone(),
             schedule,

@@ -2,7 +2,6 @@ use std::sync::Arc;
 
 use ar_core::Result;
 use ar_core::device::{Observer, Side, Tap};
-use ar_formats::files::PendingFile;
 
 use super::operator_file::{Operator, Piece};
 use super::schedule::{Capture, Schedule};
@@ -19,18 +18,16 @@ pub(super) struct DumpObserver {
 }
 
 impl Observer for DumpObserver {
-    fn observe(&self, node: usize, side: Side, tap: &dyn Tap) {
-        let (session, files) = (&self.step.session, &self.schedule.nodes[node]);
-        let captures = if side == Side::Before { &files.before } else { &files.after };
-        session.record(captures.iter().try_for_each(|capture| self.capture(capture, tap)));
-        if let Some(operator) = &files.operator[usize::from(side == Side::After)] {
+    fn observe(&self, task: usize, side: Side, tap: &dyn Tap) {
+        let session = &self.step.session;
+        let point = &self.schedule.tasks[task][usize::from(side == Side::After)];
+        session.record(point.captures.iter().try_for_each(|capture| self.capture(capture, tap)));
+        if let Some(operator) = &point.operator {
             session.record(self.add_to_operator(operator, side, tap));
         }
-        if let (Side::Before, Some(params)) = (side, &files.params) {
-            let (step, params) = (self.step.clone(), params.clone());
-            self.writers.queue(session.staging.lease(0), move || {
-                PendingFile::holding(&step.prepare(&params.0)?, &[params.1.as_bytes()])?.commit()
-            });
+        for file in &point.files {
+            let (step, file) = (self.step.clone(), file.clone());
+            self.writers.queue(session.staging.lease(0), move || step.write_file(&file.0, &file.1));
         }
     }
 }

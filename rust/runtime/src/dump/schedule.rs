@@ -1,20 +1,23 @@
-//! What to copy at each node, and which files it becomes. Worked out once per plan.
+//! What to copy at each task, and which files it becomes. Worked out once per plan.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use ar_core::device::Side;
 use ar_core::graph::{Child, ValueId, folder_name};
-use ar_core::op::DumpForm;
-use ar_core::program::Region;
 use ar_core::sync::lock;
-use ar_core::{HostBuffer, Signature, TensorDesc};
-use ar_formats::tree::{Entry, PARAMS_FILE, Place, Topology};
+use ar_core::{HostBuffer, TensorDesc};
+use ar_formats::dump::Slot;
+use ar_formats::tree::{Case, Entry, Place, Topology};
 
 use super::operator_file::Operator;
 use super::ports::{Port, ScopePorts, scope_ports};
-use super::selection::{Offer, Selection};
+use super::selection::{Content, Offer, Selection};
 use crate::Plan;
+
+/// A file's place in the index, which lists them in program order. Tasks' files differ from segment
+/// to segment, so they only take places between the others.
+pub(super) type Order = (usize, usize);
 
 /// One copy of a tensor. A scope's file is a hard link to that of the operator inside it.
 pub(super) struct Capture {
@@ -22,27 +25,31 @@ pub(super) struct Capture {
     pub desc: TensorDesc,
     /// The constant that this is, which identifies it across runs and runners.
     pub weight: Option<Weak<HostBuffer>>,
-    /// Each file with its place in the index, which lists them in program order.
-    pub entries: Vec<(usize, Entry)>,
+    pub entries: Vec<(Order, Entry)>,
+}
+
+/// What is dumped just before or after a task.
+#[derive(Default)]
+pub(super) struct Point {
+    pub captures: Vec<Arc<Capture>>,
+    /// Paths and contents that the plan already has: parameters and tiling.
+    pub files: Vec<Arc<(String, Vec<u8>)>>,
+    /// The GE file that it adds to.
+    pub operator: Option<Arc<Operator>>,
 }
 
 #[derive(Default)]
-pub(super) struct NodeFiles {
-    pub before: Vec<Arc<Capture>>,
-    pub after: Vec<Arc<Capture>>,
-    /// The path and contents of `op_param.json`.
-    pub params: Option<Arc<(String, String)>>,
-    /// The GE file that it adds to, before and after.
-    pub operator: [Option<Arc<Operator>>; 2],
-}
-
 pub(crate) struct Schedule {
-    pub(super) nodes: Vec<NodeFiles>,
+    /// Before and after each.
+    pub(super) tasks: Vec<[Point; 2]>,
     /// `Block_0`
     pub(super) name: String,
     pub(super) topology: String,
-    /// How many files a whole run has.
+    pub(super) cases: Vec<Case>,
+    /// How many files the scopes and operators of a whole run have.
     pub(super) entry_count: usize,
+    /// How many this segment's tasks have.
+    pub(super) task_entry_count: usize,
     pub(super) selection: Arc<Selection>,
     pub(super) offer: Offer,
 }
@@ -51,13 +58,11 @@ struct Builder<'a> {
     plan: &'a Plan,
     scopes: &'a [ScopePorts],
     selection: &'a Selection,
-    offer: Offer,
+    schedule: Schedule,
     /// The name that the topology gives each piece of storage.
     tensor_names: HashMap<ValueId, String>,
-    nodes: Vec<NodeFiles>,
-    /// The position in its node's list of each capture: by node, side (after?), buffer and type.
-    captures: HashMap<(usize, bool, usize, TensorDesc), usize>,
-    entry_count: usize,
+    /// The position in its point's list of each capture: by task, side, buffer and type.
+    captures: HashMap<(usize, Side, usize, TensorDesc), usize>,
 }
 
 impl Schedule {
@@ -72,8 +77,7 @@ impl Schedule {
     pub(crate) fn full_bytes(plan: &Plan) -> (usize, usize) {
         let (mut each_run, mut weights) = (0, HashMap::new());
         let schedule = Self::new(plan, &Arc::default());
-        for capture in schedule.nodes.iter().flat_map(|node| node.before.iter().chain(&node.after))
-        {
+        for capture in schedule.tasks.iter().flatten().flat_map(|point| &point.captures) {
             match &capture.weight {
                 Some(weight) => {
                     weights.insert((weight.as_ptr(), capture.desc), capture.desc.bytes());
@@ -85,40 +89,36 @@ impl Schedule {
     }
 
     fn new(plan: &Plan, selection: &Arc<Selection>) -> Self {
-        let graph = plan.graph();
+        let tasks = plan.tasks.iter().map(|_| Default::default()).collect();
         let mut builder = Builder {
             plan,
-            scopes: &scope_ports(graph, plan.segments()),
+            scopes: &scope_ports(plan.graph(), plan.segments()),
             selection,
-            offer: Offer::default(),
+            schedule: Self { tasks, selection: selection.clone(), ..Self::default() },
             tensor_names: HashMap::new(),
-            nodes: graph.nodes().iter().map(|_| NodeFiles::default()).collect(),
             captures: HashMap::new(),
-            entry_count: 0,
         };
         let topology = builder.visit(Child::Scope(0));
         Self {
-            nodes: builder.nodes,
-            entry_count: builder.entry_count,
-            selection: selection.clone(),
-            offer: builder.offer,
             name: folder_name(&topology.op_name),
             topology: serde_json::to_string(&topology).expect("strings and lists serialise"),
+            ..builder.schedule
         }
     }
 }
 
+/// Whose ports a side's files are.
+#[derive(Clone, Copy)]
+enum Owner {
+    Node,
+    Task(usize),
+}
+
 impl Builder<'_> {
     fn visit(&mut self, child: Child) -> Topology {
-        let (graph, id) = (self.plan.graph(), self.plan.runner_id);
-        let kinds = graph.lineage(child, id).into_iter().map(|(_, kind)| folder_name(&kind));
-        let place = Place {
-            folder: graph.path_of(child, id),
-            names: kinds.collect::<Vec<_>>().join("/"),
-            id: graph.id_of(child, id),
-        };
+        let (graph, place) = (self.plan.graph(), self.plan.place_of(child));
         let mut topology = Topology {
-            op_name: graph.name_of(child, id),
+            op_name: graph.name_of(child, self.plan.runner_id),
             op_type: graph.kind_of(child),
             param: "".into(),
             in_tensors: Vec::new(),
@@ -126,25 +126,38 @@ impl Builder<'_> {
             internal_tensors: None,
             nodes: None,
         };
-        let place = self.selection.takes(&place, &mut self.offer).then_some(&place);
-        if let (Child::Node(index), Some(_), true) = (child, place, self.selection.as_ge) {
+        let taken = self.selection.takes(&place, &mut self.schedule.offer).then_some(&place);
+        if let (Child::Node(index), Some(_), true) = (child, taken, self.selection.as_ge) {
             self.add_operator(index, &topology.op_name);
         }
-        let place = place.filter(|_| !self.selection.as_ge);
+        let taken = taken.filter(|_| !self.selection.as_ge);
         match child {
-            Child::Node(index) => self.visit_node(index, place, &mut topology),
-            Child::Scope(index) => self.visit_scope(index, place, &mut topology),
+            Child::Node(index) => {
+                self.visit_node(index, taken, &mut topology);
+                self.visit_tasks(index, &place);
+            }
+            Child::Scope(index) => self.visit_scope(index, taken, &mut topology),
         }
         topology
+    }
+
+    /// The task at whose `side` a node begins or ends, if that is in this segment.
+    fn edge(&self, node: usize, side: Side) -> Option<usize> {
+        let mut tasks = self.plan.program().tasks_of(node);
+        if side == Side::Before { tasks.next() } else { tasks.next_back() }
+    }
+
+    fn point(&mut self, task: usize, side: Side) -> &mut Point {
+        &mut self.schedule.tasks[task][usize::from(side == Side::After)]
     }
 
     fn add_operator(&mut self, index: usize, name: &str) {
         let (plan, graph) = (self.plan, self.plan.graph());
         let (node, finisher) = (&graph.nodes()[index], graph.finisher(index));
-        let [inputs, outputs] =
-            [(Side::Before, &node.inputs[..]), (Side::After, &graph.nodes()[finisher].outputs[..])]
-                .map(|(side, values)| if self.selection.takes_side(side) { values } else { &[] });
-        let tensor = |&value: &ValueId| (graph.values()[value].storage, *plan.desc(value));
+        let inputs = if self.selection.inputs_before { &node.inputs[..] } else { &[] };
+        let outputs =
+            if self.selection.outputs { &graph.nodes()[finisher].outputs[..] } else { &[] };
+        let tensor = |&value: &ValueId| (plan.buffer_of(value), *plan.desc(value));
         let operator = Arc::new(Operator {
             node: index,
             stream: node.stream,
@@ -153,37 +166,60 @@ impl Builder<'_> {
             tensors: inputs.iter().chain(outputs).map(tensor).collect(),
             input_count: inputs.len(),
         });
-        self.entry_count += operator.tensors.len();
-        self.nodes[finisher].operator[1] = (!outputs.is_empty()).then(|| operator.clone());
-        self.nodes[index].operator[0] = Some(operator);
+        self.schedule.entry_count += operator.tensors.len();
+        if let Some(task) = self.edge(finisher, Side::After).filter(|_| !outputs.is_empty()) {
+            self.point(task, Side::After).operator = Some(operator.clone());
+        }
+        if let Some(task) = self.edge(index, Side::Before) {
+            self.point(task, Side::Before).operator = Some(operator);
+        }
     }
 
     fn visit_node(&mut self, index: usize, place: Option<&Place>, topology: &mut Topology) {
-        let node = &self.plan.graph().nodes()[index];
-        let inputs: Vec<_> =
-            node.inputs.iter().map(|&v| Signature::from(self.plan.desc(v))).collect();
-        let graph = self.plan.graph();
-        // A later segment's node still has to be counted, but its shapes are not known.
-        let form = match self.plan.segments().placements[index].segment <= self.plan.segment() {
-            true => self.plan.shapes.op(graph, index).dump_form(&inputs),
-            false => DumpForm::own(""),
-        };
-        let ports = |node: usize, values: &[ValueId]| -> Vec<_> {
-            values.iter().map(|&value| Port { value, node }).collect()
-        };
-        let finisher = graph.finisher(index);
-        topology.in_tensors =
-            self.add_files(place, Side::Before, &ports(index, &node.inputs), &form.inputs);
-        topology.out_tensors = self.add_files(
-            place,
-            Side::After,
-            &ports(finisher, &graph.nodes()[finisher].outputs),
-            &form.outputs,
-        );
-        if let Some(params) = form.params {
-            let file = |at: &Place| (format!("{}/{PARAMS_FILE}", at.folder), format!("{params}\n"));
-            self.nodes[index].params = place.map(file).map(Arc::new);
-            topology.param = params;
+        let (plan, graph) = (self.plan, self.plan.graph());
+        let (form, finisher) = (plan.dump_form(index), graph.finisher(index));
+        let [inputs, outputs] = [
+            (index, &graph.nodes()[index].inputs[..]),
+            (finisher, &graph.nodes()[finisher].outputs),
+        ]
+        .map(|(node, values)| Vec::from_iter(values.iter().map(|&value| Port { value, node })));
+        (topology.in_tensors, topology.out_tensors) = (self.names(&inputs), self.names(&outputs));
+        topology.param = form.params.clone().unwrap_or_else(|| "".into());
+        let Some(place) = place else { return };
+        let files = [
+            self.add_files(place, Owner::Node, false, &inputs, &form.inputs),
+            self.add_files(place, Owner::Node, true, &outputs, &form.outputs),
+        ];
+        if let Some(task) = self.edge(index, Side::Before) {
+            let files = plan.files_of(index, place, self.selection.tiling);
+            self.point(task, Side::Before).files.extend(files.into_iter().map(Arc::new));
+        }
+        if self.selection.operator_list {
+            let descs = [&inputs, &outputs]
+                .map(|ports| Vec::from_iter(ports.iter().map(|port| *plan.desc(port.value))));
+            let params = form.params.map_or_else(String::new, |params| params.to_string());
+            let mut case = Case::new(place, &params, [&descs[0], &descs[1]]);
+            if self.selection.content != Content::Statistics {
+                case.files = files;
+            }
+            self.schedule.cases.push(case);
+        }
+    }
+
+    fn visit_tasks(&mut self, node: usize, operator: &Place) {
+        let plan = self.plan;
+        for task in plan.program().tasks_of(node).filter(|_| self.selection.tasks) {
+            let (place, info) = (plan.place_of_task(operator, task), &plan.tasks[task]);
+            if self.selection.takes(&place, &mut self.schedule.offer) {
+                let ports: Vec<_> =
+                    info.tensors.iter().map(|&value| Port { value, node }).collect();
+                let (inputs, outputs) = ports.split_at(info.input_count);
+                self.add_files(&place, Owner::Task(task), false, inputs, &[]);
+                // What a task leaves for the next segment to collect is addresses, and no result.
+                if plan.graph.finisher(node) == node {
+                    self.add_files(&place, Owner::Task(task), true, outputs, &[]);
+                }
+            }
         }
     }
 
@@ -197,58 +233,76 @@ impl Builder<'_> {
             values.enumerate().map(name).collect()
         };
         // A tensor keeps the name that the outermost scope gave it.
-        name_all("input", &mut ports.inputs.iter().map(|port| port.value));
-        name_all("output", &mut ports.outputs.iter().map(|port| port.value));
+        topology.in_tensors = name_all("input", &mut ports.inputs.iter().map(|port| port.value));
+        topology.out_tensors = name_all("output", &mut ports.outputs.iter().map(|port| port.value));
         topology.internal_tensors =
             Some(name_all("internal", &mut ports.internals.iter().copied()));
-        topology.in_tensors = self.add_files(place, Side::Before, &ports.inputs, &[]);
+        if let Some(place) = place {
+            self.add_files(place, Owner::Node, false, &ports.inputs, &[]);
+        }
         let segments = self.plan.segments();
         let is_dumped = |child: &&Child| !matches!(child, Child::Node(node) if !segments.launches(graph, *node));
-        topology.nodes = Some(
-            graph.scopes()[index]
-                .children
-                .iter()
-                .filter(is_dumped)
-                .map(|&c| self.visit(c))
-                .collect(),
-        );
-        topology.out_tensors = self.add_files(place, Side::After, &ports.outputs, &[]);
+        let children = graph.scopes()[index].children.iter().filter(is_dumped);
+        topology.nodes = Some(children.map(|&child| self.visit(child)).collect());
+        if let Some(place) = place {
+            self.add_files(place, Owner::Node, true, &ports.outputs, &[]);
+        }
     }
 
-    /// Schedules one side's files if they have a `place`, and returns the tensors' names.
+    fn names(&self, ports: &[Port]) -> Vec<String> {
+        ports
+            .iter()
+            .map(|port| self.tensor_names[&self.plan.buffer_of(port.value)].clone())
+            .collect()
+    }
+
+    /// Schedules the selected files of inputs or of outputs, and returns one path for each.
     fn add_files(
         &mut self,
-        place: Option<&Place>,
-        side: Side,
+        place: &Place,
+        owner: Owner,
+        is_output: bool,
         ports: &[Port],
         names: &[&str],
     ) -> Vec<String> {
-        let graph = self.plan.graph();
-        let add = |(index, &Port { value, node }): (usize, &Port)| {
-            let (buffer, desc) = (graph.values()[value].storage, *self.plan.desc(value));
-            let name = self.tensor_names[&buffer].clone();
-            let Some(place) = place.filter(|_| self.selection.takes_side(side)) else {
-                return name;
-            };
-            let files = &mut self.nodes[node];
-            let list = if side == Side::Before { &mut files.before } else { &mut files.after };
-            let key = (node, side == Side::After, buffer, desc);
-            let position = *self.captures.entry(key).or_insert_with(|| {
-                let weight = match graph.home(value) {
-                    Some(Region::Weight(index)) => {
-                        Some(Arc::downgrade(&graph.constants()[index].data))
-                    }
-                    _ => None,
+        let Selection { inputs_before, inputs_after, outputs, .. } = *self.selection;
+        let sides = if is_output { [false, outputs] } else { [inputs_before, inputs_after] };
+        let mut paths = Vec::new();
+        for (side, _) in [Side::Before, Side::After].into_iter().zip(sides).filter(|side| side.1) {
+            for (index, &Port { value, node }) in ports.iter().enumerate() {
+                let slot = Slot { is_output, index, side, record: 0 };
+                let entry =
+                    Entry::new(place, slot, names.get(index).copied(), self.plan.desc(value));
+                paths.push(entry.path.clone());
+                let Schedule { entry_count, task_entry_count, .. } = &mut self.schedule;
+                *(if let Owner::Node = owner {
+                    &mut *entry_count
+                } else {
+                    &mut *task_entry_count
+                }) += 1;
+                let (order, task) = match owner {
+                    Owner::Node => ((*entry_count, 0), self.edge(node, side)),
+                    Owner::Task(task) => ((*entry_count, *task_entry_count), Some(task)),
                 };
-                list.push(Arc::new(Capture { buffer, desc, weight, entries: Vec::new() }));
-                list.len() - 1
-            });
-            let entry = Entry::new(place, side, index, names.get(index).copied(), &desc);
-            let capture = Arc::get_mut(&mut list[position]).expect("not shared until it is built");
-            capture.entries.push((self.entry_count, entry));
-            self.entry_count += 1;
-            name
-        };
-        ports.iter().enumerate().map(add).collect()
+                if let Some(task) = task {
+                    self.capture(task, side, value).entries.push((order, entry));
+                }
+            }
+        }
+        paths.truncate(ports.len());
+        paths
+    }
+
+    fn capture(&mut self, task: usize, side: Side, tensor: usize) -> &mut Capture {
+        let (buffer, desc) = (self.plan.buffer_of(tensor), *self.plan.desc(tensor));
+        let list = &mut self.schedule.tasks[task][usize::from(side == Side::After)].captures;
+        let position = *self.captures.entry((task, side, buffer, desc)).or_insert_with(|| {
+            // An input is read again afterwards to see whether it has changed.
+            let weight =
+                self.plan.weight_of(tensor).filter(|_| side == Side::Before).map(Arc::downgrade);
+            list.push(Arc::new(Capture { buffer, desc, weight, entries: Vec::new() }));
+            list.len() - 1
+        });
+        Arc::get_mut(&mut list[position]).expect("not shared until it is built")
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use ar_core::device::Side;
 use ar_core::{Result, bail};
 use ar_formats::tree::Place;
 use serde::Deserialize;
@@ -28,9 +27,14 @@ pub struct Selection {
     pub children: bool,
     pub steps: Vec<Range<u64>>,
     pub devices: Vec<u32>,
-    pub inputs: bool,
+    /// Whether each node's tasks have folders, and can be selected.
+    pub tasks: bool,
+    pub inputs_before: bool,
+    pub inputs_after: bool,
     pub outputs: bool,
     pub content: Content,
+    pub tiling: bool,
+    pub operator_list: bool,
     /// GE's operator files, in place of msprobe's tree.
     pub as_ge: bool,
 }
@@ -38,8 +42,22 @@ pub struct Selection {
 impl Default for Selection {
     fn default() -> Self {
         let (ids, names, paths, steps, devices) = Default::default();
-        let (children, inputs, outputs, content) = (true, true, true, Content::Tensors);
-        Self { ids, names, paths, children, steps, devices, inputs, outputs, content, as_ge: false }
+        Self {
+            ids,
+            names,
+            paths,
+            children: true,
+            steps,
+            devices,
+            tasks: false,
+            inputs_before: true,
+            inputs_after: false,
+            outputs: true,
+            content: Content::Tensors,
+            tiling: false,
+            operator_list: false,
+            as_ge: false,
+        }
     }
 }
 
@@ -75,22 +93,30 @@ impl Selection {
         lists.into_iter().flat_map(|(kind, terms)| terms.iter().map(move |term| (kind, term)))
     }
 
+    pub(super) fn has_terms(&self) -> bool {
+        self.terms().next().is_some()
+    }
+
     pub(super) fn takes_all(&self) -> bool {
-        *self == Self { as_ge: self.as_ge, content: self.content, ..Self::default() }
+        !self.has_terms()
+            && self.children
+            && self.steps.is_empty()
+            && self.devices.is_empty()
+            && self.outputs
     }
 
     pub(super) fn takes_run(&self, step: u64, device: u32) -> bool {
         (self.steps.is_empty() || self.steps.iter().any(|steps| steps.contains(&step)))
-            && (self.devices.is_empty() || self.devices.contains(&device))
+            && self.takes_device(device)
     }
 
-    pub(super) fn takes_side(&self, side: Side) -> bool {
-        if side == Side::Before { self.inputs } else { self.outputs }
+    pub(super) fn takes_device(&self, device: u32) -> bool {
+        self.devices.is_empty() || self.devices.contains(&device)
     }
 
     pub(super) fn takes(&self, place: &Place, offer: &mut Offer) -> bool {
         let depth = place.folder.matches('/').count();
-        if self.terms().next().is_none() {
+        if !self.has_terms() {
             return self.children || depth == 0;
         }
         let own_first = || place.names.rsplit('/');
@@ -120,12 +146,13 @@ impl Selection {
     /// Fails if it took no run, or has a term that took nothing.
     pub(super) fn check_took(&self, offer: &Offer, runs: Runs) -> Result<()> {
         let Runs { steps, devices, taken, recorded } = runs;
-        if steps == 0 && !self.takes_all() {
+        if steps.is_none() && !self.takes_all() {
             bail!("the dump selected nothing: no run was launched");
         }
-        if steps > 0 && taken == 0 {
-            let last = steps - 1;
-            bail!("the dump selected no run: there were steps 0 to {last}, on devices {devices:?}");
+        if let Some((first, last)) = steps.filter(|_| taken == 0) {
+            bail!(
+                "the dump selected no run: there were steps {first} to {last}, on devices {devices:?}"
+            );
         }
         let mut terms = self.terms().enumerate();
         if let Some((_, (kind, term))) = terms.find(|(index, _)| !offer.matched.contains(index)) {
@@ -144,8 +171,8 @@ impl Selection {
 
 /// The runs that a dump has seen.
 pub(super) struct Runs {
-    /// The most by any one runner.
-    pub steps: u64,
+    /// The lowest and highest.
+    pub steps: Option<(u64, u64)>,
     pub devices: Vec<u32>,
     /// How many were of a selected step and device.
     pub taken: u64,

@@ -1,6 +1,6 @@
 //! What the runs of one dump share: its folders, its stored weights and its first error.
 
-use std::collections::hash_map::Entry::{Occupied, Vacant};
+use std::collections::hash_map::Entry::Vacant;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,17 +32,23 @@ pub(super) struct Session {
     failure: OnceLock<Error>,
     pub explained: Once,
     folders: Mutex<Folders>,
+    numbering: Arc<Numbering>,
     weights: Mutex<Weights>,
     /// Also held while an index is rewritten, since runners share one.
     pub summary: Mutex<Summary>,
 }
 
+/// For each folder of steps, the step folder that each run has been given.
+pub(super) type Numbering = Mutex<HashMap<PathBuf, BTreeMap<u64, u64>>>;
+
 #[derive(Default)]
 struct Folders {
-    /// For each folder of steps, its mark, and the step folder that each run has been given.
-    steps: HashMap<PathBuf, (Mark, BTreeMap<u64, u64>)>,
-    /// For each runner, its runs so far.
+    /// By folder of steps.
+    marks: HashMap<PathBuf, Mark>,
+    /// For each runner, the number of its last run.
     runs: HashMap<u64, u64>,
+    /// The lowest and highest number of any run.
+    numbers: Option<(u64, u64)>,
     devices: BTreeSet<u32>,
     taken_runs: u64,
     offer: Offer,
@@ -50,8 +56,8 @@ struct Folders {
 }
 
 impl Session {
-    pub fn new(root: &Path, options: Options) -> Result<Self> {
-        let Options { selection, staging_bytes, max_bytes, reserve_bytes } = options;
+    pub fn new(root: &Path, options: Options, numbering: Arc<Numbering>) -> Result<Self> {
+        let Options { selection, staging_bytes, max_bytes, reserve_bytes, .. } = options;
         ensure!(
             staging_bytes >= MIN_STAGING_BYTES,
             "staging_bytes is {staging_bytes}, expected at least {MIN_STAGING_BYTES}"
@@ -68,6 +74,7 @@ impl Session {
             failure: OnceLock::new(),
             explained: Once::new(),
             folders: Mutex::default(),
+            numbering,
             weights: Mutex::default(),
             summary: Mutex::default(),
         })
@@ -94,7 +101,9 @@ impl Session {
     }
 
     pub fn summary(&self) -> Summary {
-        Summary { peak_staging_bytes: self.staging.peak(), ..*lock(&self.summary) }
+        let met_device =
+            lock(&self.folders).devices.iter().any(|&x| self.selection.takes_device(x));
+        Summary { peak_staging_bytes: self.staging.peak(), met_device, ..*lock(&self.summary) }
     }
 
     /// The file that holds a weight, and whether the caller is the first and so has to fill it.
@@ -117,10 +126,13 @@ impl Session {
         lock(&self.weights).drain().for_each(|(_, (_, file))| file.abandon());
     }
 
-    /// The run's number among its runner's, if it is of a selected step and device.
-    pub fn count_run(&self, runner: u64, device: u32) -> Option<u64> {
-        let Folders { runs, devices, taken_runs, .. } = &mut *lock(&self.folders);
-        let run = *runs.entry(runner).and_modify(|count| *count += 1).or_insert(1) - 1;
+    /// The run's number, if it is of a selected step and device. Unless `number` gives that, it
+    /// counts the runner's runs in this dump.
+    pub fn count_run(&self, runner: u64, device: u32, number: Option<u64>) -> Option<u64> {
+        let Folders { runs, numbers, devices, taken_runs, .. } = &mut *lock(&self.folders);
+        let run = number
+            .unwrap_or_else(|| *runs.entry(runner).and_modify(|count| *count += 1).or_insert(0));
+        *numbers = Some(numbers.map_or((run, run), |(low, high)| (low.min(run), high.max(run))));
         devices.insert(device);
         let is_taken = self.selection.takes_run(run, device);
         *taken_runs += u64::from(is_taken);
@@ -137,21 +149,20 @@ impl Session {
         self: &Arc<Self>,
         run: u64,
         device: u32,
-        schedule: &Schedule,
+        runner_name: &str,
+        entry_count: usize,
     ) -> Result<Step> {
         let process = format!("{device}_{}", std::process::id());
         let parent = match self.selection.as_ge {
-            true => self.root.join(device.to_string()).join(ge::path_part(&schedule.name)),
+            true => self.root.join(device.to_string()).join(ge::path_part(runner_name)),
             false => self.root.join(DATA_FOLDER).join(&process),
         };
-        let mut folders = lock(&self.folders);
-        let (_, steps) = match folders.steps.entry(parent.clone()) {
-            Occupied(known) => known.into_mut(),
-            Vacant(new) => {
-                create_folders(&parent)?;
-                new.insert((Mark::set(&parent)?, BTreeMap::new()))
-            }
-        };
+        if let Vacant(new) = lock(&self.folders).marks.entry(parent.clone()) {
+            create_folders(&parent)?;
+            new.insert(Mark::set(&parent)?);
+        }
+        let mut numbering = lock(&self.numbering);
+        let steps = numbering.entry(parent.clone()).or_default();
         if !steps.contains_key(&run) {
             let mut number = run + steps.last_key_value().map_or(0, |(run, number)| number - run);
             while !claim_folder(&parent.join(number.to_string()))? {
@@ -161,23 +172,27 @@ impl Session {
         }
         let number = steps[&run];
         let folder = parent.join(number.to_string());
-        Step::begin(self.clone(), process, number, folder, schedule.entry_count)
+        drop(numbering);
+        Step::begin(self.clone(), process, number, folder, entry_count)
     }
 
     /// Says on disk whether the dump is whole. `cut_by` is what ended the program's work early.
     pub fn end(&self, cut_by: Option<&str>) -> Result<()> {
         let folders = lock(&self.folders);
         let reason = self.failure.get().map(Error::to_string).or(cut_by.map(str::to_owned));
-        for (mark, _) in folders.steps.values() {
+        for mark in folders.marks.values() {
             match &reason {
                 Some(reason) => mark.explain(reason),
                 None => mark.clear()?,
             }
         }
-        if reason.is_some() {
-            return self.check();
-        }
-        let steps = folders.runs.values().copied().max().unwrap_or(0);
+        self.check()
+    }
+
+    /// Fails if the selection took no run, or has a term that took nothing.
+    pub fn check_took(&self) -> Result<()> {
+        let folders = lock(&self.folders);
+        let steps = folders.numbers;
         let (devices, taken) = (folders.devices.iter().copied().collect(), folders.taken_runs);
         let recorded = lock(&self.summary).runs;
         self.selection.check_took(&folders.offer, Runs { steps, devices, taken, recorded })

@@ -23,23 +23,23 @@ pub(super) fn chunks_of(bytes: usize) -> impl ExactSizeIterator<Item = Range<usi
     (0..bytes.max(1)).step_by(CHUNK_BYTES).map(move |start| start..bytes.min(start + CHUNK_BYTES))
 }
 
-pub(super) struct Staging {
+pub(crate) struct Staging {
     capacity: usize,
     /// Bytes in use, and the most that ever were.
     usage: Monitor<(usize, usize)>,
 }
 
 /// Bytes of the staging pool, returned on drop.
-pub(super) struct Lease(Arc<Staging>, usize);
+pub(crate) struct Lease(Arc<Staging>, usize);
 
 impl Staging {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, usage: Monitor::default() }
     }
 
-    /// Holds the stream back until the writers have made room.
+    /// Holds the stream back until the writers have made room. More than all takes all.
     pub fn lease(self: &Arc<Self>, bytes: usize) -> Lease {
-        let bytes = bytes.max(JOB_BYTES);
+        let bytes = bytes.clamp(JOB_BYTES, self.capacity);
         let (used, peak) =
             &mut *self.usage.wait_until(|(used, _)| used + bytes <= self.capacity, None);
         *used += bytes;

@@ -1,0 +1,37 @@
+//! Looks for NaN and infinity in floats of any width, by their bits.
+
+use num_traits::PrimInt;
+
+use crate::simd::fold;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Kinds {
+    pub nan: bool,
+    pub positive_infinity: bool,
+    pub negative_infinity: bool,
+    /// The type's lowest finite number.
+    pub lowest: bool,
+}
+
+impl Kinds {
+    pub fn any_not_finite(self) -> bool {
+        self.nan || self.positive_infinity || self.negative_infinity
+    }
+}
+
+/// `infinity` is the bits of that. Unless `is_exact`, floats that are all finite are read only once,
+/// and `lowest` may be missed.
+pub fn kinds<T: PrimInt>(bits: &[T], infinity: T, is_exact: bool) -> Kinds {
+    let sign = !(T::max_value() >> 1);
+    let largest = fold(bits, T::zero(), |x| x & !sign, T::max);
+    if largest < infinity - if is_exact { T::one() } else { T::zero() } {
+        return Kinds::default();
+    }
+    let has = |wanted: T| fold(bits, T::max_value(), |x| x ^ wanted, T::min).is_zero();
+    Kinds {
+        nan: largest > infinity,
+        positive_infinity: has(infinity),
+        negative_infinity: has(sign | infinity),
+        lowest: has(sign | (infinity - T::one())),
+    }
+}
