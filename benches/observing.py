@@ -24,6 +24,7 @@ def idle(path):
 
 
 MODES = {
+    "nothing, to show the noise": contextlib.nullcontext,
     "a dump that is waiting for its step": idle,
     "the exception dump": ar.dump_faults,
     "the overflow watch": ar.watch_overflow,
@@ -47,7 +48,11 @@ def overheads(dtype, root):
             return (time.perf_counter() - start) / STEPS
 
     for name, mode in MODES.items():
-        pairs = [(seconds(mode(root)), seconds(contextlib.nullcontext())) for _ in range(ROUNDS)]
+        pairs = []
+        for order in [1, -1] * ROUNDS:
+            pairs.append(
+                [seconds(x) for x in [mode(root), contextlib.nullcontext()][::order]][::order]
+            )
         (ours, plain), ratio = np.median(pairs, axis=0), np.median(np.divide(*np.transpose(pairs)))
         times = f"{ours * 1e3:.2f} ms", f"unwatched, {plain * 1e3:.2f} ms"
         yield Row(f"A {dtype} decode step under {name}", *times, f"{ratio - 1:+.1%}")
