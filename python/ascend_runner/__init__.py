@@ -35,6 +35,7 @@ from .graph import Graph
 from .models import Decoder, Generation, generate
 from .onnx_import import from_onnx
 from .profiling import Profile, TaskRecord, profile
+from .replaying import Replay, ReplayedOperator, ReplayedTensor, replay
 from .reproducer import Reproducer
 from .runner import Node, Runner, Stats
 from .stored_dump import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
@@ -63,6 +64,9 @@ __all__ = [
     "Plan",
     "Port",
     "Profile",
+    "Replay",
+    "ReplayedOperator",
+    "ReplayedTensor",
     "Reproducer",
     "Run",
     "Runner",
@@ -98,6 +102,7 @@ __all__ = [
     "open_dump",
     "ops",
     "profile",
+    "replay",
     "save",
     "tensor",
     "to_format",

@@ -161,6 +161,7 @@ class Runner:
         reuse_memory: bool,
         cache_size: int,
         sync_each_node: bool,
+        check: bool,
         capture: bool,
         reuse_executors: bool,
         is_internal: bool,
@@ -316,6 +317,8 @@ class Record:
     def header(self) -> tuple[str, str, list[int], list[int] | None]: ...
     @property
     def unblocked_shape(self) -> list[int] | None: ...
+    @property
+    def identity(self) -> tuple[int, int, int] | None: ...
     @property
     def has_data(self) -> bool: ...
     @property

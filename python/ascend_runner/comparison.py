@@ -22,7 +22,6 @@ from .reports import files, text
 
 _ROWS_AT_ONCE = 4096
 _HEAT_MAPS = 200
-_LISTED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,16 +64,6 @@ class ComparedTensor:
 
 _COLUMNS = [field.name for field in fields(ComparedTensor)]
 _FLOATS = [field.name for field in fields(ComparedTensor) if "float" in str(field.type)]
-
-
-def _some(lines: list[str]) -> list[str]:
-    more = len(lines) - _LISTED
-    return [f"  {line}" for line in lines[:_LISTED]] + [f"  and {more:,} more"] * (more > 0)
-
-
-def _counted(counts: Mapping[str, int], what: str) -> str:
-    parts = [f"{count:,} {verdict}" for verdict, count in counts.items() if count]
-    return f"{sum(counts.values()):,} {what}: {', '.join(parts) or 'none'}"
 
 
 class Comparison:
@@ -145,17 +134,16 @@ class Comparison:
     def _lines(self) -> list[str]:
         overview, lines = self._overview, self._headline()
         lines += [
-            _counted(overview["operator_counts"], "operators"),
-            _counted(self.counts, "tensors"),
+            text.counted(overview["operator_counts"], "operators"),
+            text.counted(self.counts, "tensors"),
         ]
-        for title, items in (
-            ("Unpaired", [f"{name}: {reason}" for name, reason in overview["unpaired"]]),
-            ("Unchecked", [f"{count:,}: {reason}" for reason, count in overview["unchecked"]]),
-            ("Not read", self.problems),
-            ("Notes", overview["notes"]),
-        ):
-            lines += [f"{title}:", *_some(items)] if items else []
-        return [text.printable(line) for line in lines]
+        sections = {
+            "Unpaired": [f"{name}: {reason}" for name, reason in overview["unpaired"]],
+            "Unchecked": [f"{count:,}: {reason}" for reason, count in overview["unchecked"]],
+            "Not read": self.problems,
+            "Notes": overview["notes"],
+        }
+        return text.summary(lines, sections)
 
     def summary(self) -> str:
         return "\n".join(self._lines())

@@ -40,10 +40,18 @@ print("The operator ran.")
 
 @dataclass(frozen=True)
 class Reproducer:
-    """An operator whose setup failed, as `error.reproducer` offers it. It holds no tensor data."""
+    """An operator whose setup failed, as `error.reproducer` offers it. It holds no tensor data.
+
+    One from `Replay.reproducer` does, and can `check` a device against them.
+    """
 
     record: dict[str, Any]
     """The operator, its parameters, its inputs' types, the device and the error."""
+
+    _script = _SCRIPT
+
+    def _save_tensors(self, folder: Path) -> None:
+        pass
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `operator.json` and `reproduce.py` into a new or empty folder."""
@@ -52,8 +60,9 @@ class Reproducer:
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
                 raise Error(f"cannot write a reproducer into {folder}: it is not empty")
+            self._save_tensors(folder)
             (folder / _RECORD).write_text(json.dumps(self.record, indent=1), encoding="utf-8")
-            (folder / "reproduce.py").write_text(_SCRIPT, encoding="utf-8")
+            (folder / "reproduce.py").write_text(self._script, encoding="utf-8")
         except OSError as error:
             raise Error(f"cannot write a reproducer into {folder}: {error}") from None
 
@@ -65,8 +74,12 @@ class Reproducer:
         except (OSError, ValueError, RecursionError) as error:
             raise Error(f"cannot read {path}: {error}") from None
         version = record.get("version") if isinstance(record, dict) else None
+        from .replaying import emitted
+
+        if version == emitted.VERSION:
+            return emitted.DumpedReproducer.in_folder(Path(folder), record)
         if version != _VERSION:
-            raise Error(f"cannot read {path}: its version is {version!r}, expected {_VERSION}")
+            raise Error(f"cannot read {path}: its version is {version!r}, expected 1 or 2")
         return cls(record)
 
     def run(
@@ -110,6 +123,17 @@ class Reproducer:
         return graph, arrays
 
 
+def custom_operator(name: str, operator: object) -> CustomOperator:
+    if isinstance(operator, str):
+        try:
+            operator = pkgutil.resolve_name(operator)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise Error(f"cannot import {operator}: {error}") from None
+    if not isinstance(operator, CustomOperator):
+        raise Error(f"{name} is a custom operator; give it as operator, or as module:attribute")
+    return operator
+
+
 def _apply_custom(
     graph: Graph,
     operator: object,
@@ -118,13 +142,7 @@ def _apply_custom(
     positions: list[int],
     attributes: dict[str, Any],
 ) -> list[Value]:
-    if isinstance(operator, str):
-        try:
-            operator = pkgutil.resolve_name(operator)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise Error(f"cannot import {operator}: {error}") from None
-    if not isinstance(operator, CustomOperator):
-        raise Error(f"{name} is a custom operator; give it as operator, or as module:attribute")
+    operator = custom_operator(name, operator)
     given = dict(zip(positions, values, strict=True))
     ports = as_ports("input", operator.inputs or map(str, range(max(positions, default=-1) + 1)))
     matched = [(p, given.get(at) if p.value is None else p.value) for at, p in enumerate(ports)]

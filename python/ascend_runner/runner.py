@@ -63,6 +63,7 @@ class Runner(_native.Runner):
     number of plans kept. `sync_each_node` is for debugging: nodes run one at a time in program
     order, and even `submit` raises at the one that fails. `capture` and `reuse_executors` let
     an NPU replay recorded launches and keep aclnn executors; they never change results.
+    `check` tries every node for memory faults before it runs, which is slow.
     """
 
     _graph: _native.Graph
@@ -75,13 +76,14 @@ class Runner(_native.Runner):
         reuse_memory: bool = True,
         cache_size: int = 64,
         sync_each_node: bool = False,
+        check: bool = False,
         capture: bool = True,
         reuse_executors: bool = True,
         _internal: bool = False,
     ) -> Self:
         if not isinstance(graph, Graph):
             raise Error(f"given a {type(graph).__name__}, expected a Graph")
-        options = (bool(reuse_memory), cache_size, bool(sync_each_node))
+        options = (bool(reuse_memory), cache_size, bool(sync_each_node), bool(check))
         shortcuts = (bool(capture), bool(reuse_executors))
         owned = [*graph._operators.values()] or None
         self = super().__new__(cls, graph._core, owned, device, *options, *shortcuts, _internal)

@@ -50,6 +50,8 @@ class DumpedOperator:
         self.step: int | None = facts["step"]
         self.tensors = [DumpedTensor(self.path, entry) for entry in facts["entries"]]
         self.children = [DumpedOperator(child) for child in facts["children"]]
+        self.fault: str | None = facts["fault"] and facts["fault"].strip()
+        """Its error, if it failed when it ran."""
         self._params = facts["params"]
         name, self.time, attributes, self.message, self._buffers, self._workspaces = (
             facts["ge"] or _NOT_FROM_GE

@@ -1,7 +1,6 @@
-"""The commands that look at dumps, and compare them."""
+"""The commands that look at dumps, compare them and replay them."""
 
 import json
-import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -29,17 +28,6 @@ def _progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
     finally:
         if sys.stderr.isatty():
             click.echo("\r\x1b[K", err=True, nl=False)
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN, infinity or complex number."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if isinstance(value, complex):
-        return _strict([value.real, value.imag])
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _header(tensor: ar.StoredTensor) -> dict[str, Any]:
@@ -90,7 +78,7 @@ def ls(path: str, name: str | None, first_nan: bool, table: bool, as_json: bool)
             for x, figures in listed
         ]
         click.echo(
-            json.dumps({"tensors": _strict(rows), "problems": problems, "notes": dump.notes})
+            json.dumps({"tensors": text.strict(rows), "problems": problems, "notes": dump.notes})
         )
     elif not listed:
         click.echo("No NaN or infinity was found.")
@@ -135,7 +123,7 @@ def show(file: str, tensor: str | None, shape: list[int] | None, full: bool, as_
                 facts["histogram"] = [] if found.is_opaque else text.histogram(values)
             described.append(facts | vars(found.statistics))
     if as_json:
-        click.echo(json.dumps({"tensors": _strict(described)}))
+        click.echo(json.dumps({"tensors": text.strict(described)}))
 
 
 @commands.command()
@@ -149,6 +137,27 @@ def convert(source: str, target: str, **options: Any) -> None:
     """Convert SOURCE to a .bin, .npy or .safetensors TARGET. SOURCE may be a GE file too."""
     names = ar.convert(source, target, **options)
     click.echo(text.printable(f"wrote {', '.join(names)} to {target}"), err=True)
+
+
+def _report(
+    result: ar.Comparison | ar.Replay, as_json: bool, csv: str | None, html: str | None
+) -> int:
+    if as_json:
+        result.write_json(sys.stdout)
+        sys.stdout.flush()
+        for problem in result.problems:
+            click.echo(f"error: {text.printable(problem)}", err=True)
+    else:
+        click.echo(result.summary())
+    status = result.status
+    for path, write in (csv, result.write_csv), (html, result.write_html):
+        try:
+            if path is not None:
+                write(path)
+        except ar.Error as error:
+            click.echo(f"error: {error}", err=True)
+            status = status or NOT_DONE
+    return status
 
 
 def _parse_mapping(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -196,19 +205,38 @@ def compare(
     """
     with _progress("comparing") as progress:
         comparison = ar.compare(golden, target, progress=progress, **options)
-    if as_json:
-        comparison.write_json(sys.stdout)
-        sys.stdout.flush()
-        for problem in comparison.problems:
-            click.echo(f"error: {text.printable(problem)}", err=True)
-    else:
-        click.echo(comparison.summary())
-    status = comparison.status
-    for path, write in (csv, comparison.write_csv), (html, comparison.write_html):
+    return _report(comparison, as_json, csv, html)
+
+
+@commands.command()
+@click.argument("path", metavar="DUMP", type=click.Path())
+@click.option("--emit", type=click.Path(), metavar="DIR", help="Write a reproducer.")
+@click.option("--op", metavar="PATH", help="The operator for --emit.  [default: the first wrong]")
+@click.option("--csv", type=click.Path(), metavar="FILE", help="Write a row for every output.")
+@click.option("--html", type=click.Path(), metavar="FILE", help="Write a page to explore.")
+@_json_option
+def replay(
+    path: str, emit: str | None, op: str | None, csv: str | None, html: str | None, as_json: bool
+) -> int:
+    """Recompute each operator of DUMP from its own recorded inputs, and name those that are wrong.
+
+    The status is 1 if one is wrong; else 2 if nothing could be checked or the dump is not whole;
+    else 0.
+    """
+    if op is not None and emit is None:
+        raise click.UsageError("--op needs --emit DIR")
+    with _progress("replaying") as progress:
+        result = ar.replay(path, progress=progress)
+    status = _report(result, as_json, csv, html)
+    if emit is not None and (op or result.first_wrong) is None:
+        click.echo(
+            "no reproducer was written, since no operator is wrong; --op names one", err=True
+        )
+    elif emit is not None:
         try:
-            if path is not None:
-                write(path)
+            result.reproducer(op).save(emit)
+            click.echo(text.printable(f"wrote {Path(emit, 'reproduce.py')}"), err=True)
         except ar.Error as error:
-            click.echo(f"error: {error}", err=True)
+            click.echo(f"error: {text.printable(str(error))}", err=True)
             status = status or NOT_DONE
     return status

@@ -59,6 +59,8 @@ class Page:
     rows: list[list[Any]]
     heat_maps: dict[int, dict[str, Any]]
     """By row."""
+    error: str = "The relative error of each operator's worst output element"
+    """What the plot shows."""
 
     def write(self, path: str | PathLike[str]) -> None:
         def part(name: str) -> str:

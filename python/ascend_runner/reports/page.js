@@ -4,7 +4,8 @@ const $ = (id) => document.getElementById(id);
 const page = JSON.parse($("data").textContent);
 const nodes = page.nodes;
 const ROW_HEIGHT = 24;
-const SEVERITY = { match: 0, unchecked: 1, unpaired: 2, differs: 3 };
+const SEVERITY = { match: 0, ok: 0, unchecked: 1, unpaired: 2, differs: 3, wrong: 3 };
+const isFault = (verdict) => SEVERITY[verdict] === SEVERITY.differs;
 const colour = (verdict) => getComputedStyle(document.body).getPropertyValue(`--${verdict}`);
 
 function element(tag, className, text) {
@@ -25,11 +26,11 @@ for (const node of nodes) {
   node.up = nodes[node.parent];
   node.depth = node.up ? node.up.depth + 1 : 0;
   node.label = node.up ? node.op.slice(node.op.lastIndexOf("/") + 1) : node.op;
-  node.worst = node.rows.length ? node.verdict : "match";
+  node.worst = node.rows.length || !SEVERITY[node.verdict] ? node.verdict : "match";
   if (node.up) node.up.hasChildren = true;
 }
 for (const node of nodes.toReversed()) {
-  const counts = node.up && (node.kind !== "kernel" || node.worst === "differs");
+  const counts = node.up && (node.kind !== "kernel" || isFault(node.worst));
   if (counts && SEVERITY[node.worst] > SEVERITY[node.up.worst]) node.up.worst = node.worst;
 }
 
@@ -42,7 +43,7 @@ function list() {
   const wanted = $("filter").value.trim().toLowerCase();
   for (const node of nodes) node.isWanted = false;
   for (const node of nodes.toReversed()) {
-    const isHidden = $("faults").checked && node.worst === "match";
+    const isHidden = $("faults").checked && !SEVERITY[node.worst];
     node.isWanted ||= !isHidden && (!wanted || node.op.toLowerCase().includes(wanted));
     if (node.isWanted && node.up) node.up.isWanted = true;
   }
@@ -115,7 +116,7 @@ const IN_HEADING = ["name", "verdict", "reason", "kind", "unreadable", "golden_o
 function drawDetail(node) {
   const rows = node.rows.map((at) => ({ at, ...Object.fromEntries(page.columns.map((key, i) => [key, page.rows[at][i]])) }));
   // Outputs come last in a node, and what is wrong with them is what the reader came for.
-  rows.sort((a, b) => SEVERITY[b.verdict] - SEVERITY[a.verdict] || (a.verdict === "differs" ? b.at - a.at : 0));
+  rows.sort((a, b) => SEVERITY[b.verdict] - SEVERITY[a.verdict] || (isFault(a.verdict) ? b.at - a.at : 0));
   const sectionOf = ({ at, ...row }) => {
     const section = element("section"), heading = element("h3", "", `${row.name} `), figures = element("dl");
     heading.append(element("span", row.verdict, row.verdict));
@@ -187,7 +188,7 @@ function nearest(x) {
   }
 }
 
-const PLOT_CAPTION = "The relative error of each operator's worst output element, in order of execution. Click to open one.";
+const PLOT_CAPTION = `${page.error}, in order of execution. Click to open one.`;
 $("plot").onmousemove = (event) => {
   const node = nearest(event.offsetX);
   if (node) $("hover").textContent = `${node.op}: ${node.verdict}, ${show(node.error ?? "no figure", 3)}`;
@@ -220,5 +221,5 @@ $("more").open = titles.includes("Not read:");
 $("more").firstChild.textContent = titles.map((title) => title.slice(0, -1)).join(", ");
 $("more").lastChild.textContent = page.lines.slice(split).join("\n");
 $("hover").textContent = PLOT_CAPTION;
-const first = nodes.find((node) => node.op === page.focus) ?? nodes.find((node) => node.verdict === "differs") ?? nodes[0];
+const first = nodes.find((node) => node.op === page.focus) ?? nodes.find((node) => isFault(node.verdict)) ?? nodes[0];
 if (first) select(first);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from .._arrays import Array, is_numpys
 from ..binfile import Statistics, StoredTensor
 from ..stored_dump import DumpedOperator, DumpedTensor, StoredDump
 
+_LISTED = 5
 _BINS = 12
 _BAR_WIDTH = 40
 _FIGURES = ("min", "max", "mean", "norm")
@@ -30,6 +31,32 @@ def number(value: Any, digits: int = 6) -> str:
     if isinstance(value, float):
         return f"{value:.{digits}g}"
     return "-" if value is None else str(value)
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN, infinity or complex number."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if isinstance(value, complex):
+        return strict([value.real, value.imag])
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def counted(counts: Mapping[str, int], what: str) -> str:
+    parts = [f"{count:,} {verdict}" for verdict, count in counts.items() if count]
+    return f"{sum(counts.values()):,} {what}: {', '.join(parts) or 'none'}"
+
+
+def summary(head: list[str], sections: Mapping[str, list[str]]) -> list[str]:
+    """Each section that has items shows its first few."""
+    lines = list(head)
+    for title, items in sections.items():
+        more = len(items) - _LISTED
+        lines += [f"{title}:"] * bool(items) + [f"  {item}" for item in items[:_LISTED]]
+        lines += [f"  and {more:,} more"] * (more > 0)
+    return list(map(printable, lines))
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -224,6 +224,11 @@ pub trait Bound: Send + Sync {
     /// Whether the region, by its index, is a variable in the host's memory.
     fn is_pinned(&self, region: usize) -> bool;
 
+    /// Whether what outputs and scratch memory hold beforehand is meant to reach the kernel.
+    fn is_poisoned(&self) -> bool {
+        false
+    }
+
     /// Adds the node, its tensors and its source line to a task's error.
     fn blame(&self, task: usize, error: Error) -> Error;
 }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -18,6 +19,8 @@ pub const ADDRESS_BYTES: usize = 8;
 /// tiling bytes, each if there are any.
 pub struct CustomTask {
     pub scratch: usize,
+    /// The parts of that which lie between its workspaces.
+    pub scratch_gaps: Vec<Range<usize>>,
     /// The plan keeps these in the device's memory.
     pub tiling: Vec<u8>,
     /// The kernels that it calls. A device finds them at setup.
@@ -42,7 +45,13 @@ pub struct KernelLaunch {
 
 impl CustomTask {
     pub fn nothing() -> Self {
-        Self { scratch: 0, tiling: Vec::new(), functions: Vec::new(), body: Body::Nothing }
+        Self {
+            scratch: 0,
+            scratch_gaps: Vec::new(),
+            tiling: Vec::new(),
+            functions: Vec::new(),
+            body: Body::Nothing,
+        }
     }
 
     pub fn launch(&self) -> Option<&KernelLaunch> {

@@ -87,6 +87,26 @@ impl Product {
             .expect("the shapes agree");
     }
 
+    pub fn packed_double(&self, a: &[f64], b: &[f64], bias: Option<&[f64]>, out: &mut [f64]) {
+        const ROWS: usize = 64;
+        let Self { m, k, n, transpose_b } = *self;
+        assert!(a.len() == m * k && b.len() == k * n && out.len() == m * n);
+        let [down, across] = if transpose_b { [1, k] } else { [n, 1] }.map(|step| step as isize);
+        for_each_piece(out, ROWS * n, ROWS * k * n, |start, out| {
+            let (a, rows) = (&a[start / n * k..], out.len() / n);
+            bias.iter()
+                .for_each(|bias| out.chunks_mut(n).for_each(|row| row.copy_from_slice(bias)));
+            let kept = if bias.is_some() { 1.0 } else { 0.0 };
+            let (a, b, out) = (a.as_ptr(), b.as_ptr(), out.as_mut_ptr());
+            // SAFETY: the lengths were asserted, and `out` is whole rows that only this call has.
+            unsafe {
+                matrixmultiply::dgemm(
+                    rows, k, n, 1.0, a, k as isize, 1, b, down, across, kept, out, n as isize, 1,
+                );
+            }
+        });
+    }
+
     /// The float32 elements of scratch that [`Product::packed_half`] needs.
     pub fn half_scratch(&self) -> usize {
         (self.m + self.k + 1) * self.n.min(PANEL)

@@ -8,6 +8,7 @@ use half::{bf16, f16};
 use rten_simd::ops::{BitOps, Extend, IntOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
+use crate::simd::vectorized;
 use crate::{Element, Number};
 
 /// `matrix` holds rows that start `stride` elements apart.
@@ -48,7 +49,34 @@ macro_rules! scalar_rows {
     ($($number:ty)+) => {$(impl Rows for $number {})+};
 }
 
-scalar_rows!(f64 i8 i16 i32 i64 u8 u16 u32 u64);
+scalar_rows!(i8 i16 i32 i64 u8 u16 u32 u64);
+
+// rten-simd has no float64, so these leave the vectors to the compiler.
+impl Rows for f64 {
+    fn dots(x: &[f64], matrix: &[f64], stride: usize, out: &mut [f64]) {
+        let (chunks, tail) = x.as_chunks::<16>();
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, out) in out.iter_mut().enumerate() {
+                    let (others, rest) = matrix[row * stride..][..x.len()].as_chunks::<16>();
+                    let mut sums = [0.0; 16];
+                    for (x, y) in chunks.iter().zip(others) {
+                        sums = array::from_fn(|lane| sums[lane] + x[lane] * y[lane]);
+                    }
+                    *out = add_products(sums.iter().sum(), tail, rest);
+                }
+            },
+        );
+    }
+
+    fn accumulate(weights: &[f64], matrix: &[f64], stride: usize, out: &mut [f64]) {
+        vectorized(
+            #[inline(always)]
+            || add_scaled_rows(weights, matrix, stride, out),
+        );
+    }
+}
 
 /// A type that loads straight into float32 vectors.
 trait Load: Element<Wide = f32> {

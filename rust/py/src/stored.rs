@@ -40,6 +40,12 @@ impl Record {
         self.0.unblocked_shape().map(|shape| shape.to_vec())
     }
 
+    /// Where its data is, which links to one file share.
+    #[getter]
+    fn identity(&self) -> Option<(u64, u64, usize)> {
+        self.0.data.as_ref().map(|span| (span.identity.0, span.identity.1, span.offset))
+    }
+
     #[getter]
     fn has_data(&self) -> bool {
         self.0.data.is_some()
@@ -112,6 +118,7 @@ pub struct NodeFacts {
     step: Option<u64>,
     /// The text of its parameters, and why that cannot be read.
     params: (Option<String>, Option<String>),
+    fault: Option<String>,
     ge: Option<GeFacts>,
     entries: Vec<EntryFacts>,
     children: Vec<NodeFacts>,
@@ -135,6 +142,7 @@ impl NodeFacts {
             kind: node.kind.name(),
             step,
             params: node.params.map_or((None, None), split),
+            fault: node.fault,
             ge: node.ge.map(|ge| {
                 (
                     ge.name,

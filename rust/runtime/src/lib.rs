@@ -1,6 +1,7 @@
 //! Runs graphs on a device: `Runner` --setup--> `Plan` --bind--> `Binding` --launch--> `Execution`.
 
 mod binding;
+mod check;
 mod direct;
 pub mod dump;
 mod execution;

@@ -10,6 +10,7 @@ use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, Subject, TensorDesc};
 use ar_plan::{Layout, Workload};
 use smallvec::SmallVec;
 
+use crate::check::{self, CheckedProgram};
 use crate::dump::Schedule;
 use crate::shapes::Shapes;
 use crate::{Options, Tensor};
@@ -218,8 +219,16 @@ impl Plan {
         tiling.resize(ar_plan::align(tiling.len())?, 0);
         let upload =
             || Tensor::from_bytes(device, TensorDesc::new(DType::U8, &[tiling.len()])?, &tiling);
+        let executable = if options.check {
+            let (descs, tasks) = (&shapes.descs, &tasks);
+            let subject =
+                check::Subject { graph: &graph, runner_id, program: &program, descs, tasks };
+            Arc::new(CheckedProgram::new(&subject, device, kernels)?)
+        } else {
+            device.load(program.clone(), kernels, options.shortcuts)?
+        };
         let plan = Self {
-            executable: device.load(program.clone(), kernels, options.shortcuts)?,
+            executable,
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
             dump_schedule: Mutex::default(),

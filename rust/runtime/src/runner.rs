@@ -22,6 +22,8 @@ pub struct Options {
     pub cached_plans: NonZeroUsize,
     /// For debugging: every node ends before the next starts, and launching waits for them all.
     pub sync_each_node: bool,
+    /// For debugging: every node is tried for memory faults before it runs.
+    pub check: bool,
     pub shortcuts: Shortcuts,
     /// Whether it does work of the library's own, and so takes no number and is not observed.
     pub is_internal: bool,

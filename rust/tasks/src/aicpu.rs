@@ -163,6 +163,7 @@ impl Kernel {
             self.prepare(ShapeKind::FromInputShapes, inputs, outputs)?;
         Ok(CustomTask {
             scratch: 0,
+            scratch_gaps: Vec::new(),
             tiling: side_data,
             functions: vec![self.function(&self.entry, self.convention)],
             body: Body::Launch(KernelLaunch { block_dim: 1, args, cleared: Vec::new() }),

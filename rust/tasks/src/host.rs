@@ -22,7 +22,7 @@ pub fn task(
     execute: Execute,
 ) -> CustomTask {
     let body = Body::Driven(Box::new(OnHost { inputs, outputs, scratch, execute }));
-    CustomTask { scratch, tiling, functions: Vec::new(), body }
+    CustomTask { scratch, tiling, body, ..CustomTask::nothing() }
 }
 
 impl Driven for OnHost {
@@ -33,8 +33,8 @@ impl Driven for OnHost {
                 return Ok(Arc::new(turn.memory(slot)));
             }
             let mut copy = HostBuffer::zeroed(turn.slots[slot].1)?;
-            if slot < self.inputs {
-                // SAFETY: it is this task's turn, so nothing is writing its inputs.
+            if slot < self.inputs || turn.bound.is_poisoned() {
+                // SAFETY: it is this task's turn, so nothing is writing its slots.
                 unsafe { device.download(&turn.memory(slot), &mut copy) }?;
             }
             Ok(Arc::new(copy.into()))

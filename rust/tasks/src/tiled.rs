@@ -48,7 +48,7 @@ pub fn task(
     for (slot, desc) in inputs.iter().chain(outputs).enumerate() {
         args.push_tensor(slot, desc.bytes());
     }
-    let mut scratch = 0;
+    let (mut scratch, mut scratch_gaps) = (0, Vec::new());
     for size in workspaces {
         if size == 0 {
             args.push_null();
@@ -58,6 +58,7 @@ pub fn task(
         let span = start.and_then(|start| Some((start, start.checked_add(size)?)));
         let (start, end) = span.ok_or_else(|| Error::new("its workspaces overflow 64 bits"))?;
         args.push_address(Target::Slot(tensors), start);
+        scratch_gaps.extend((scratch > 0).then_some(scratch..start));
         scratch = end;
     }
     if !data.is_empty() {
@@ -65,5 +66,11 @@ pub fn task(
     }
     let cleared = cleared_outputs.iter().map(|output| inputs.len() + output).collect();
     let launch = KernelLaunch { block_dim: block_dim as u32, args, cleared };
-    Ok(CustomTask { scratch, tiling: data, functions: vec![function], body: Body::Launch(launch) })
+    Ok(CustomTask {
+        scratch,
+        scratch_gaps,
+        tiling: data,
+        functions: vec![function],
+        body: Body::Launch(launch),
+    })
 }

@@ -101,6 +101,7 @@ pub(super) fn matmul(
         DType::F16 => batch.widened::<f16>(inputs[0].elements()),
         DType::BF16 => batch.widened::<bf16>(inputs[0].elements()),
         DType::F32 if product.repays_packing() => batch.direct(Product::packed),
+        DType::F64 if product.repays_packing() && m >= 8 => batch.direct(Product::packed_double),
         dtype => with_type!(
             dtype,
             T in [F32 f32, F64 f64, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64],

@@ -79,6 +79,8 @@ pub struct Node {
     pub kind: Kind,
     /// The text of `op_param.json`.
     pub params: Option<Result<String>>,
+    /// Its error, if it failed when it ran.
+    pub fault: Option<String>,
     pub ge: Option<Box<GeFacts>>,
     /// Inputs and then outputs, each by index.
     pub entries: Vec<Entry>,

@@ -18,10 +18,10 @@ use super::{Dump, Entry, Level, Node, Slot, Step};
 use crate::ge::FileName;
 use crate::mark;
 use crate::stored::Opened;
-use crate::tree::{INDEX_FILE, PARAMS_FILE};
+use crate::tree::{FAULT_FILE, INDEX_FILE, PARAMS_FILE};
 
 const MAX_DEPTH: usize = 64;
-const MAX_PARAMS_BYTES: usize = 1 << 20;
+const MAX_TEXT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 struct Listing {
@@ -61,11 +61,11 @@ struct Scan<'a> {
     notes: Mutex<Vec<String>>,
 }
 
-fn read_params(path: &Path) -> Result<String> {
+fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let file = Opened::new(path)?;
-        ensure!(file.whole.len <= MAX_PARAMS_BYTES, "it has more than {MAX_PARAMS_BYTES} bytes");
-        String::from_utf8(file.read(0, MAX_PARAMS_BYTES)?).map_err(Error::new)
+        ensure!(file.whole.len <= MAX_TEXT_BYTES, "it has more than {MAX_TEXT_BYTES} bytes");
+        String::from_utf8(file.read(0, MAX_TEXT_BYTES)?).map_err(Error::new)
     };
     read().map_err(|cause| Error::io("read", path, cause))
 }
@@ -128,7 +128,9 @@ impl Scan<'_> {
         let mut node = Node::named(&name_of(folder));
         // If the root is `before` or `after`, that is all of its operator that is wanted.
         let is_above_root = self.root.parent() == Some(folder);
-        node.params = listing.file(PARAMS_FILE).map(|file| read_params(file));
+        node.params = listing.file(PARAMS_FILE).map(|file| read_text(file));
+        node.fault =
+            listing.file(FAULT_FILE).map(|file| read_text(file).unwrap_or_else(|e| e.to_string()));
         let (sides, others): (Vec<_>, Vec<_>) =
             listing.folders.into_iter().partition(|folder| names::side(&name_of(folder)).is_some());
         for folder in sides.iter().filter(|side| !is_above_root || *side == self.root) {
@@ -148,7 +150,11 @@ impl Scan<'_> {
             node.children = self.nodes_among(others);
             self.add_files(folder, listing.files);
         }
-        (!sides.is_empty() || node.params.is_some() || !node.children.is_empty()).then_some(node)
+        (!sides.is_empty()
+            || node.params.is_some()
+            || node.fault.is_some()
+            || !node.children.is_empty())
+        .then_some(node)
     }
 
     /// The nodes that these folders are. The others are searched for steps.

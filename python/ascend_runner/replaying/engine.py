@@ -1,0 +1,76 @@
+"""Runs small graphs of our own operators on arrays."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import ops
+from .._arrays import Array, DType, is_float
+from ..graph import Graph
+from ..runner import Runner
+from ..value import Value
+
+FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+_CACHED_RUNNERS = 128
+_CACHED_WORKSPACE_BYTES = 8 << 20
+
+Kept = TypeVar("Kept")
+
+
+class Engine:
+    """With no `device` it computes references: on the CPU, with floats widened.
+
+    With one, it runs an operator as it was recorded, in its own dtypes.
+    """
+
+    def __init__(self, device: str | None = None) -> None:
+        self.device, self.is_reference = device or "cpu", device is None
+        self._runners: dict[Hashable, Runner] = {}
+        self._kept: dict[str, tuple[Hashable, Any]] = {}
+
+    def __call__(
+        self,
+        function: Callable[..., Any],
+        *arrays: Array | None,
+        wide: DType | None = FLOAT64,
+        **fixed: Hashable,
+    ) -> Any:
+        """What `function` makes of the arrays as a graph's values: an array, or a list of them.
+
+        Graphs are kept by `function`, so whatever else varies has to be among `fixed`.
+        """
+        kinds = tuple(x if x is None else (x.shape, x.dtype) for x in arrays)
+        key = (function, kinds, wide, *fixed.items())
+        inputs = {str(index): x for index, x in enumerate(arrays) if x is not None}
+        if (runner := self._runners.get(key)) is None:
+            graph = Graph("Replay")
+            values = [
+                x if x is None else self._input(graph, n, x, wide) for n, x in enumerate(arrays)
+            ]
+            results = function(*values, **fixed)
+            for index, result in enumerate([results] if isinstance(results, Value) else results):
+                graph.output(str(index), result)
+            runner = Runner(graph, self.device, _internal=True)
+            if len(self._runners) == _CACHED_RUNNERS:
+                del self._runners[next(iter(self._runners))]
+            if runner.setup(inputs).workspace_size <= _CACHED_WORKSPACE_BYTES:
+                self._runners[key] = runner
+        results = list(runner(inputs).values())
+        return results[0] if len(results) == 1 else results
+
+    def _input(self, graph: Graph, index: int, array: Array, wide: DType | None) -> Value:
+        value = graph.input(str(index), array.shape, array.dtype)
+        if not self.is_reference or wide is None or not is_float(array.dtype):
+            return value
+        return value if array.dtype == wide else ops.astype(value, wide)
+
+    def kept(self, purpose: str, identity: Hashable, make: Callable[[], Kept]) -> Kept:
+        """Remembers one thing for each purpose, such as the weight that every step links to."""
+        if identity is None:
+            return make()
+        if self._kept.get(purpose, (None,))[0] != identity:
+            self._kept.pop(purpose, None)
+            self._kept[purpose] = identity, make()
+        kept: Kept = self._kept[purpose][1]
+        return kept
