@@ -15,6 +15,7 @@ BENCHMARKS = [
     "encoding",
     "launching",
     "comparing",
+    "replaying",
 ]
 
 if _native.IS_DEBUG_BUILD:

@@ -142,3 +142,31 @@ AR_AICPU_KERNEL(misreport) {
     }
     return 0;
 }
+
+/* y = 2x over [x][y][two workspaces][tiling], with the fault that the tiling's scale selects. */
+AR_TILED_KERNEL(faulty) {
+    float *x = args[0], *y = args[1], *first = args[2], *second = args[3];
+    const tiling_t *t = args[4];
+    uint32_t n = t->count, fault = t->scale, padded = (n + 15) / 16 * 16;
+    if (block_idx > 0) return 0;
+    for (uint32_t i = 0; i < n; i++) first[i] = second[i + (fault == 11 && i == 0)] = x[i];
+    for (uint32_t i = 0; i < (fault == 1 ? padded : n); i++) {
+        if (fault == 2 && i == n - 1) continue;
+        y[i] = fault == 3 ? y[i] + 2 * x[i] : 2 * x[i];
+    }
+    if (fault == 4) y[-1] = 0;
+    if (fault == 5) first[n] = 0;
+    if (fault == 6) second[n] = 0;
+    if (fault == 7) x[n / 2] = -1;
+    if (fault == 8) for (uint32_t i = n; i < padded; i++) y[0] += 0 * x[i];
+    if (fault == 9) y[n - 1] = x[n] > y[n - 1] ? x[n] : y[n - 1];
+    if (fault == 10) y[0] += second[n + 1];
+    if (fault == 11) y[0] = second[0];
+    return 0;
+}
+
+AR_TILED_KERNEL(copy_all_but_one) {
+    const tiling_t *t = args[2];
+    EACH(i, t) if (i != t->scale) ((char *)args[1])[i] = ((const char *)args[0])[i];
+    return 0;
+}

@@ -41,7 +41,9 @@ try:
 except ar.Error as error:
     print(error, file=sys.stderr)
     sys.exit(2)
-print(f"On {(sys.argv[1:] or ['cpu'])[0]}: {result.verdict}", result.reason or "", sep="\\n")
+print(f"On {(sys.argv[1:] or ['cpu'])[0]}: {result.verdict}")
+if result.reason:
+    print(result.reason)
 sys.exit({"ok": 0, "wrong": 1, "unchecked": 2}[result.verdict])
 '''
 

@@ -66,23 +66,23 @@ def _usage(op: Recorded, actual: Array, expected: Expected) -> tuple[Array, Any]
         error = np.where(actual == value, 0, np.maximum(abs(actual.astype(FLOAT64) - value), 1))
         allowed = expected.slack()
     else:
-        wide, value, allowed = actual.astype(FLOAT64), value.astype(FLOAT64), expected.slack()
-        allowed = np.fmax(allowed, 0)
+        wide, value = actual.astype(FLOAT64), value.astype(FLOAT64, copy=False)
+        allowed = np.fmax(expected.slack(), 0)
         if expected.ulps and is_float(actual.dtype):
             eps, largest, tiny = limits(actual.dtype)
             # What is too large may become infinite, or saturate.
-            wide, value = (np.minimum(np.maximum(x, -largest), largest) for x in (wide, value))
+            if not (abs(wide) + abs(value)).max(initial=0) < largest:
+                wide, value = wide.clip(-largest, largest), value.clip(-largest, largest)
             relative = expected.ulps * eps + _APPROXIMATION_ULPS * op.fine
             allowed = (
                 allowed
-                + relative * abs(value)
+                + np.fmax(relative * abs(value), 0)
                 + max(tiny, limits(op.dtype)[2]) * max(1, expected.ulps)
             )
         error = abs(wide - value)
         if np.isnan(error.max(initial=0)):
             is_same = (wide == value) | (np.isnan(wide) & np.isnan(value))
             error = np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))
-            allowed = np.fmax(allowed, 0)
     # With no error, or no limit, the quotient may be NaN.
     return np.fmax(error / allowed, 0), allowed
 

@@ -70,13 +70,9 @@ def gelu(op: Recorded) -> Iterator[Outputs]:
         yield _gelu(op, approximate=approximate)
 
 
-def _converted(x: Value, dtype: str) -> Value:
-    return x.astype(dtype)
-
-
 def cast(op: Recorded) -> Outputs:
     (x,), dtype = op.arrays("x"), as_dtype(op.output().dtype)
-    result = op.run(_converted, x, wide=None, dtype=dtype.name)
+    result = op.run(ops.astype, x, wide=None, dtype=dtype)
     if is_float(dtype) or not is_float(x.dtype) or dtype.kind == "b":
         return [Expected(result, 1 if is_float(dtype) else 0)]
 

@@ -43,7 +43,7 @@ def _product(
         weight = weight[0] if shape and weight.shape[:-2] == (1,) else weight
         if not op.run.is_reference or not is_float(weight.dtype):
             return weight, None
-        weight = op.run(ops.copy, weight, wide=wide)
+        weight = op.run(ops.astype, weight, wide=None, dtype=wide)
         return weight, _lengths(weight, -1 if transposed else -2)
 
     identity = op.identity(stored)

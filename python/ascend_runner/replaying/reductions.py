@@ -70,7 +70,7 @@ def _norm(
         relative = (2 + offset / 2) * op.eps + variance
         return ((relative * abs(x - mean) + moved) * inverse * scale).reshape(total.value.shape)
 
-    return Expected(result.reshape(total.value.shape), 0.5, slack)
+    return Expected(result.reshape(total.value.shape), 1, slack)
 
 
 def _inverse_root(x: Value, eps: float) -> Value:

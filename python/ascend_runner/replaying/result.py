@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from typing import Any, TextIO
 
@@ -19,6 +21,8 @@ _FIGURES = ["type", "error", "wrong_elements", "where", "worst_index"]
 _FIGURES += ["worst_recorded", "worst_expected", "worst_allowed"]
 _COLUMNS = ["name", "verdict", "reason", *_FIGURES]
 _HEAT_MAPS = 200
+# One reads and computes while the other is in Python. The kernels use every core either way.
+_THREADS = 2
 
 
 def _row(tensor: ReplayedTensor) -> dict[str, Any]:
@@ -133,14 +137,22 @@ def replay(
 
     `progress` is told the operators done, and their total.
     """
-    dump, engine, judged = open_dump(path), Engine(), {}
-    # An operator's steps one after another, so that its weight is read once.
-    for done, index in enumerate(sorted(range(len(dump)), key=lambda n: _in_step(dump[n].path))):
-        judged[index] = verdict(dump[index], engine)
-        if progress and done % 64 == 0:
-            progress(done, len(dump))
-    return Replay(dump, [judged[index] for index in range(len(dump))])
+    dump, local = open_dump(path), threading.local()
+    # An operator's steps are judged together, so that its weight is read once.
+    groups = defaultdict(list)
+    for node in dump:
+        groups[re.sub(r"(^|/)\d+/", r"\1", node.path, count=1)].append(node)
 
+    def judge(nodes: list[DumpedOperator]) -> list[ReplayedOperator]:
+        engine = vars(local).setdefault("engine", Engine())
+        return [verdict(node, engine) for node in nodes]
 
-def _in_step(path: str) -> str:
-    return re.sub(r"(^|/)\d+/", r"\1", path, count=1)
+    judged: dict[DumpedOperator, ReplayedOperator] = {}
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for nodes, verdicts in zip(
+            groups.values(), threads.map(judge, groups.values()), strict=True
+        ):
+            judged.update(zip(nodes, verdicts, strict=True))
+            if progress:
+                progress(len(judged), len(dump))
+    return Replay(dump, [judged[node] for node in dump])
