@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: build sim demo test lint bench format
+.PHONY: build sim demo test lint bench fuzz format
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -53,6 +53,14 @@ test: lint sim
 bench: build sim
 	cargo bench --locked
 	$(BIN)/python benches/run.py
+
+# Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
+FUZZ_SECONDS ?= 600
+fuzz: $(VENV)/.ready
+	$(BIN)/python rust/fuzz/seed.py build/corpus
+	for target in binfile ge_file ext_info tree; do \
+		RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir rust/fuzz --target-dir build/fuzz $$target \
+			build/corpus/$$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; done
 
 format: $(VENV)/.ready
 	cargo fmt

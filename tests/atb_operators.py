@@ -103,7 +103,8 @@ def rms_norm(m, width=64, kind=1, **own):
 @case(
     "scale",
     all_axes={"axis": 0}, last={"beginNormAxis": 2}, long={"width": 16384, "beginNormAxis": 2},
-    offset={"mean": 4, "beginNormAxis": 2}, two_axes={"axis": 1, "beginNormAxis": 1},
+    offset={"mean": 4, "beginNormAxis": 2, "width": 16384},
+    two_axes={"axis": 1, "beginNormAxis": 1},
     pre={"kind": 2, "zoomScaleValue": 0.3}, post={"kind": 3},
 )  # fmt: skip
 def layer_norm(m, width=48, kind=1, axis=2, mean=0, **own):
@@ -303,6 +304,7 @@ def as_mask(m, hidden):
     compressed={"maskType": 3}, slopes={"maskType": 4}, causal={"maskType": 9},
     window={"maskType": 8, "windowSize": 3}, long={"maskType": 9, "lengths": (700,)},
     encoder={"calcType": 1, "maskType": 1, "qScale": 0.5}, decoder={"calcType": 2},
+    triu={"maskType": 1, "isTriuMask": 1, "lengths": (150,)},
     prefix={"calcType": 4, "maskType": 3},
 )  # fmt: skip
 def self_attention(m, scale=0.25, lengths=(9, 20), **params):
@@ -317,7 +319,7 @@ def self_attention(m, scale=0.25, lengths=(9, 20), **params):
     mask = (
         m.done(bias)
         if kind == 2
-        else as_mask(m, hidden if kind == 1 else np.eye(128) < np.tri(128).T)
+        else as_mask(m, hidden if kind == 1 and most < 128 else np.eye(128) < np.tri(128).T)
     )
     qs = [m.normal(n, 4, 16, scale=1 if scale else 0.5) for n in counts]
     ks, vs = ([m.normal(n, 2, 16) for n in lengths] for _ in "kv")

@@ -161,6 +161,8 @@ AR_TILED_KERNEL(faulty) {
     if (fault == 8) for (uint32_t i = n; i < padded; i++) y[0] += 0 * x[i];
     if (fault == 9) y[n - 1] = x[n] > y[n - 1] ? x[n] : y[n - 1];
     if (fault == 10) y[0] += second[n + 1];
+    if (fault == 12) y[0] = x[n] < y[0] ? x[n] : y[0];
+    if (fault == 13) y[0] += x[n] != 0;
     if (fault == 11) y[0] = second[0];
     return 0;
 }

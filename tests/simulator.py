@@ -53,5 +53,6 @@ def calls():
 
 
 def live():
-    """What has been made and not released, by kind."""
-    return {name[5:]: n for name, n in _counts().items() if name.startswith("live:") and n}
+    """What has been made and not released, by kind. A device's one context is kept on purpose."""
+    kinds = {name[5:]: n for name, n in _counts().items() if name.startswith("live:") and n}
+    return {kind: n for kind, n in kinds.items() if kind != "contexts"}

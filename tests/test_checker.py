@@ -46,6 +46,8 @@ def checked(device, function, *arrays):
         (9, "[16] of output 0, which is float32[17], depends on out-of-bounds memory"),
         (10, "depends on out-of-bounds memory, at byte 200 of its workspace"),
         (11, "depends on uninitialised memory, at byte 128 of its workspace"),
+        (12, "depends on out-of-bounds memory, at element 17 of input 0"),
+        (13, "depends on out-of-bounds memory, at element 17 of input 0"),
     ],
 )
 def test_each_fault_is_named(device, faulty, fault, message):

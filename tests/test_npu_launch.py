@@ -244,12 +244,30 @@ def test_another_librarys_context_is_left_as_it_was(device):
     calls = calls_of(lambda: ar.Runner(two_streams(), "npu:1")(x=X))
     assert acl.aclrtGetCurrentContext(ctypes.byref(current)) == 0
     assert current.value == theirs.value
-    assert (calls["aclrtDestroyContext"], calls["aclrtResetDevice"], calls["aclFinalize"]) == (
-        1,
-        0,
-        0,
-    )
+    assert calls["aclrtResetDevice"] == calls["aclFinalize"] == 0
     assert acl.aclrtResetDevice(1) == 0
+
+
+def test_a_library_that_adopts_our_context_can_go_on_using_it(device):
+    def on_a_new_thread():
+        acl, stream = simulator.library(), ctypes.c_void_p()
+        runner = ar.Runner(two_streams(), "npu:1")
+        assert acl.aclrtCreateStream(ctypes.byref(stream)) == 0
+        del runner
+        gc.collect()
+        assert acl.aclrtSynchronizeStream(stream) == acl.aclrtDestroyStream(stream) == 0
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(on_a_new_thread).result()
+    assert calls_of(lambda: ar.Runner(two_streams(), "npu:1")(x=X))["aclrtCreateContext"] == 0
+
+
+def test_negative_indices_into_an_axis_that_float32_cannot_count():
+    g = ar.Graph()
+    g.output("y", ops.take(g.input("x", 2**24 + 1, "uint8"), np.array([-1], "int32")))
+    x = np.zeros(2**24 + 1, "uint8")
+    x[-1] = 7
+    assert ar.Runner(g, "npu:0")(x=x)["y"] == 7
 
 
 def test_tensors_belong_to_one_device(device):

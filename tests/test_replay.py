@@ -178,3 +178,12 @@ def test_the_hunt_in_the_manual(tmp_path):
         )
         pattern = ".*".join(map(re.escape, shown.split("...")))
         assert re.fullmatch(pattern, done.stdout + done.stderr, re.DOTALL), done
+
+
+def test_empty_tensors(tmp_path):
+    def function(x, w):
+        return ops.softmax(x, 0), ops.rms_norm(x, w), ops.layer_norm(x, w, w), x.T @ x, x.sum(0)
+
+    with ar.dump(tmp_path):
+        ar.Runner(graph_of(function, X[:0], X[0]))(x0=X[:0], x1=X[0])
+    assert not_ok(ar.replay(tmp_path)) == []

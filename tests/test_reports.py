@@ -12,6 +12,7 @@ from foreign import chain, tree, write
 from helpers import cli
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from test_replay_atb import dumped
 
 X = np.linspace(0.5, 2, 24, dtype="float32").reshape(4, 6)
 MARKUP = "<script>document.title=1<!--<img src=x onerror=alert(1)>"
@@ -114,3 +115,16 @@ def test_a_page_of_100_000_rows_draws_only_those_in_view(browser, tmp_path):
     browser.find_element(By.ID, "filter").send_keys("/500_")
     assert texts(browser, ".row .name")[:3] == ["0/0_Model", "500_Layer", "0_Add"]
     assert len(texts(browser, ".row")) < 60
+
+
+def test_the_page_of_a_replay(browser, tmp_path):
+    operators = [("Elewise", {"elewiseType": 5}, [X], [y]) for y in (-X, spoil_last_column(-X))]
+    _, culprit, _ = dumped(tmp_path / "d", *operators, (MARKUP, {}, [X], [X]))
+    ar.replay(tmp_path / "d").write_html(tmp_path / "r.html")
+    browser.get((tmp_path / "r.html").as_uri())
+    assert texts(browser, "#headline") == [f"First wrong operator: {culprit}"]
+    assert texts(browser, "#rows .verdict") == ["wrong", "ok", "wrong", "unchecked"]
+    assert texts(browser, "#detail h2") == [culprit]
+    assert "column 5" in texts(browser, "#detail section")[0]
+    assert len(texts(browser, "canvas.heat")) == 1
+    assert browser.get_log("browser") == []

@@ -90,6 +90,17 @@ def test_masks_raise_no_alarm(tmp_path, device, masked):
         runner(x0=scores, x1=np.full_like(mask, masked))
 
 
+@pytest.mark.parametrize("masked", [-np.inf, -65504])
+@pytest.mark.parametrize("large", [60000, -60000])
+def test_a_mask_hides_no_overflow_beside_it(tmp_path, device, masked, large):
+    x, mask = np.array([[1, 1], [-50, large]], "float16"), np.array([masked, large], "float16")
+    runner = ar.Runner(graph_of(lambda x, mask: x + mask, x, mask), device)
+    with ar.watch_overflow(tmp_path):
+        runner(x0=x.clip(-50, 1), x1=mask)
+        with pytest.raises(ar.Error, match="infinity"):
+            runner(x0=x, x1=mask)
+
+
 def test_an_update_in_place_is_dumped_with_what_was_there(tmp_path, device):
     g = ar.Graph()
     cache = g.variable("cache", np.array([np.nan, 1], "float32"))

@@ -111,6 +111,7 @@ _FLOATS: dict[str, Case] = {
     ],
     "reshape_and_cache, paged_attention": _attention,
     "(NaN and ties)": _with_nan,
+    "(exact remainders)": lambda x, _: [ops.rint(x) // 0.1, abs(x) % np.inf],
 }
 
 

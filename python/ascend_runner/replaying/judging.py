@@ -89,15 +89,20 @@ def _usage(op: Recorded, actual: Array, expected: Expected) -> tuple[Array, Any]
 
 def judge_output(op: Recorded, name: str, actual: Array, expected: Expected) -> ReplayedTensor:
     described = f"{actual.dtype}{list(actual.shape)}"
+    shape = list(expected.value.shape)
+    misfit = Unchecked(f"its {name} is {described}, but its inputs and parameters give {shape}")
     if actual.size != expected.value.size:
-        shape = list(expected.value.shape)
-        raise Unchecked(f"its {name} is {described}, but its inputs and parameters give {shape}")
-    if actual.dtype == expected.value.dtype and actual.tobytes() == expected.value.tobytes():
-        return ReplayedTensor(name, "ok", described, 0.0)
-    usage, allowed = _usage(op, actual.reshape(expected.value.shape), expected)
-    if (worst := float(usage.max(initial=0))) <= 1:
-        if not worst and usage.size and np.isinf(allowed).all():
+        raise misfit
+    worst = 0.0
+    if actual.dtype != expected.value.dtype or actual.tobytes() != expected.value.tobytes():
+        usage, allowed = _usage(op, actual.reshape(shape), expected)
+        if not (worst := float(usage.max(initial=0))) and usage.size and np.isinf(allowed).all():
             raise Unchecked("for such inputs, its result is not defined")
+    if worst <= 1:
+        # ATB merges and splits axes freely, but does not swap them.
+        own, theirs = ([length for length in x if length != 1] for x in (actual.shape, shape))
+        if own != theirs and sorted(own) == sorted(theirs):
+            raise misfit
         return ReplayedTensor(name, "ok", described, worst)
     usage = np.reshape(usage, actual.shape)
     at, is_wrong = int(usage.argmax()), usage > 1
@@ -198,6 +203,10 @@ def _failure(node: DumpedOperator, engine: Engine) -> str:
 
 def _verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
     result = ReplayedOperator(node.path, node.type, "ok")
+    if node.time is None and node.type not in MAPPINGS and not node.type.endswith("Operation"):
+        raise Unchecked(
+            f"{node.type} is not covered; if it is a graph, dump its children (save_child)"
+        )
     if node.fault is not None:
         return dataclasses.replace(result, verdict="wrong", reason=_failure(node, engine))
     for inputs, outputs in executions(node) or [([], [])]:

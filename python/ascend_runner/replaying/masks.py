@@ -40,7 +40,10 @@ def given(mask: Array, factor: float, by_head: bool, batch: int, first: int, len
     if mask.ndim == 3:
         mask = mask[None] if by_head else mask[:, None]
     own = mask if mask.ndim == 2 else mask[batch if len(mask) > 1 else 0]
-    return lambda rows: own[..., first + rows, :length].astype(float) * factor
+    # One row serves every query.
+    return lambda rows: (
+        own[..., (first + rows) * (own.shape[-2] > 1), :length].astype(float) * factor
+    )
 
 
 def causal(count: int, length: int, window: int = 0, slopes: Any = None, kind: int = 0) -> Bias:

@@ -63,6 +63,8 @@ def slicing(op: Recorded) -> Outputs:
     for length, offset, count, step in zip(x.shape, offsets, sizes, steps, strict=True):
         start = offset + length * (offset < 0)
         stop = length if count == -1 else start + count * step
+        if not 0 <= start <= length or count < -1 or stop - step >= length:
+            raise Unchecked(f"its offsets and size reach outside {list(x.shape)}")
         spans.append((start, stop if stop >= 0 else None, step))
     return _moved(op, _sliced, x, spans=tuple(spans))
 

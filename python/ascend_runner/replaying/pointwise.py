@@ -56,7 +56,7 @@ def _gelu_slack(op: Recorded, x: Array, y: Array, approximate: str) -> Any:
 
 def _at_a_step(op: Recorded, x: Array, y: Array) -> Any:
     """Whether rounding `x / y` may take it to the other side of a whole number."""
-    return (abs(x / y - np.rint(x / y)) <= op.eps * abs(x / y)).astype(float)
+    return (abs(x / y - np.rint(x / y)) < op.eps * abs(x / y)).astype(float)
 
 
 swish = each(_swish, 1, 2, lambda op, x, y, scale: _logistic(op, x * scale, y, abs(x)))
@@ -152,6 +152,8 @@ _ACTIVATIONS = {1: "Relu", 2: "Gelu", 3: "FastGelu", 5: "Log", 8: "Sigmoid", 9: 
 def elewise(op: Recorded) -> Any:
     if (kind := op.param("elewiseType", int)) == 2:
         return _scaled(op, factor=op.param("mulsParam.varAttr", 0.0))
+    if kind == 1 and (asked := op.param("outTensorType", -1)) not in (-1, op.output()._record.code):
+        raise Unchecked(f"its output is {op.output().dtype}, but its outTensorType is {asked}")
     if kind not in _ELEWISE:
         raise Unchecked(f"{op.type} with elewiseType={kind} is not covered")
     return PLAIN[_ELEWISE[kind]](op)

@@ -52,12 +52,14 @@ def _product(
     if lengths is None:
         return Expected(result)
 
+    rounding = op.fine if op.outputs and op.outputs[0].dtype == "float32" else op.eps / 2
+
     def slack() -> Array:
         # By Cauchy and Schwarz, the terms' sizes come to no more than this.
         terms = _lengths(x.astype(FLOAT64), -1)[..., None] * lengths[..., None, :]
         summed: Array = op.summing(depth, terms, size(result))
         # The product may be rounded before the bias is added.
-        return summed if bias is None else summed + op.eps / 2 * (size(result) + size(bias))
+        return summed if bias is None else summed + rounding * (size(result) + size(bias))
 
     return Expected(result, 1, slack)
 

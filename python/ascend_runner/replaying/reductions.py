@@ -49,7 +49,7 @@ def _normalised(x: Value, gamma: Value, beta: Value | None, eps: float, offset: 
 def _norm(
     op: Recorded, total: Expected, width: int, gamma: Any, beta: Any, eps: float, offset: bool
 ) -> Expected:
-    rows = total.value.reshape(-1, width)
+    rows = total.value.reshape(total.value.size // max(width, 1), width)
     gamma, beta = (x if x is None else np.resize(x, width) for x in (gamma, beta))
     result = op.run(_normalised, rows, gamma, beta, eps=eps, offset=offset)
 
@@ -66,7 +66,8 @@ def _norm(
                 + op.eps / 2 * abs(mean)
                 + op.summing(width, abs(x).mean(1)[:, None], abs(mean))
             )
-        variance = op.summing(width, 1, 1) * (1 + np.square(mean * inverse))
+        # The variance may be taken as the mean square less the squared mean.
+        variance = op.summing(width, 1, 1) + 8 * op.fine * np.square(mean * inverse)
         relative = (2 + offset / 2) * op.eps + variance
         return ((relative * abs(x - mean) + moved) * inverse * scale).reshape(total.value.shape)
 
@@ -119,7 +120,9 @@ def softmax(op: Recorded) -> Outputs:
     def slack() -> Any:
         wide = rows.astype(FLOAT64)
         # The distance from the largest may be rounded before its exponential is taken.
-        moved = result * np.nan_to_num(wide.max(1, keepdims=True) - wide) * op.eps / 2
+        moved = (
+            result * np.nan_to_num(wide.max(1, keepdims=True, initial=-np.inf) - wide) * op.eps / 2
+        )
         shared = moved.sum(1, keepdims=True) + op.summing(rows.shape[1], 1, 1)
         return (moved + result * shared).reshape(x.shape)
 

@@ -65,7 +65,7 @@ class Replay:
         sections = {
             "Also wrong": [f"{x.op}: {x.reason}" for x in wrong[1:]],
             "Unchecked": [f"{count:,}: {reason}" for reason, count in reasons.most_common()],
-            "Not read": self.problems,
+            "Not whole": self.problems,
             "Notes": self._dump.notes,
         }
         return text.summary([*lines, text.counted(self.counts, "operators")], sections)

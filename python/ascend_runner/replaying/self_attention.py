@@ -74,6 +74,13 @@ def _tensors(
     return split(given["query"], counts, heads), keys, values
 
 
+def _read(op: Recorded, stored: StoredTensor) -> Array:
+    if stored.format != "FRACTAL_NZ" or len(stored.shape) != 5:
+        return op.read(stored)
+    # A cache of `[layers, batch, hidden / 16, positions, 16]`.
+    return stored.array.swapaxes(2, 3).reshape(*stored.shape[:2], stored.shape[3], -1)
+
+
 def self_attention(op: Recorded) -> Iterator[Outputs]:
     op.require(quantType=0, cacheType=0)
     form, kind = op.param("calcType", 0), op.param("maskType", 0)
@@ -83,9 +90,12 @@ def self_attention(op: Recorded) -> Iterator[Outputs]:
     check_all_run(op, ports)
     stored = ports.pop("mask", None)
     mask = masks.read(op, stored) if stored is not None and kind in (1, 2, 7) else None
-    given = {name: op.read(tensor) for name, tensor in ports.items()}
+    given = {name: _read(op, tensor) for name, tensor in ports.items()}
     queries, keys, values = _tensors(op, form, given)
     counts, lengths, factor = list(map(len, queries)), list(map(len, keys)), 1.0
+    if mask is not None and op.param("isTriuMask", 0) and mask.shape[-1] < max(lengths):
+        # It is only a pattern for the diagonal.
+        mask = None
     if mask is not None and mask.dtype.name == "bfloat16" and kind != 2:
         if not masks.is_zeros_and_ones(mask):
             raise Unchecked("its bfloat16 mask holds more than 0 and 1, where 1 masks a cell")

@@ -217,7 +217,7 @@ const titles = page.lines.filter((line) => /^[A-Z][a-z ]+:$/.test(line));
 const split = titles.length ? page.lines.indexOf(titles[0]) : page.lines.length;
 $("summary").textContent = page.lines.slice(1, split).join("\n");
 $("more").hidden = !titles.length;
-$("more").open = titles.includes("Not read:");
+$("more").open = titles.some((title) => title.startsWith("Not "));
 $("more").firstChild.textContent = titles.map((title) => title.slice(0, -1)).join(", ");
 $("more").lastChild.textContent = page.lines.slice(split).join("\n");
 $("hover").textContent = PLOT_CAPTION;

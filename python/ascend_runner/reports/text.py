@@ -46,7 +46,10 @@ def strict(value: Any) -> Any:
 
 def counted(counts: Mapping[str, int], what: str) -> str:
     parts = [f"{count:,} {verdict}" for verdict, count in counts.items() if count]
-    return f"{sum(counts.values()):,} {what}: {', '.join(parts) or 'none'}"
+    total = sum(counts.values())
+    return (
+        f"{total:,} {what.removesuffix('s') if total == 1 else what}: {', '.join(parts) or 'none'}"
+    )
 
 
 def summary(head: list[str], sections: Mapping[str, list[str]]) -> list[str]:

@@ -19,7 +19,7 @@ pub struct Controls {
     calls: HashMap<&'static str, i64>,
     injection: Option<Injection>,
     /// The call that the last injected failure hit.
-    injected_into: &'static str,
+    pub injected_into: &'static str,
     kernels_run: i64,
     /// Each kernel that is to fault, by its number, with its code.
     kernel_faults: HashMap<i64, i32>,
@@ -38,7 +38,7 @@ impl Default for Controls {
             settings,
             calls: HashMap::new(),
             injection: None,
-            injected_into: "",
+            pub injected_into: "",
             kernels_run: 0,
             kernel_faults: HashMap::new(),
         }

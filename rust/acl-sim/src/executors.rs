@@ -18,6 +18,7 @@ pub struct Executor {
     tensors: Vec<Handle>,
     workspace_size: usize,
     is_repeatable: bool,
+    was_asked_to_repeat: bool,
 }
 
 /// A queued operator.
@@ -89,7 +90,14 @@ impl Sim {
         let handle = self.new_handle();
         self.executors.insert(
             handle,
-            Executor { operator, operands, tensors, workspace_size, is_repeatable: false },
+            Executor {
+                operator,
+                operands,
+                tensors,
+                workspace_size,
+                is_repeatable: false,
+                was_asked_to_repeat: false,
+            },
         );
         Ok((workspace_size, handle))
     }
@@ -182,6 +190,7 @@ with_operators!(export_phases);
 #[unsafe(no_mangle)]
 pub extern "C" fn aclSetAclOpExecutorRepeatable(executor: *mut aclOpExecutor) -> aclnnStatus {
     call("aclSetAclOpExecutorRepeatable", |sim| {
+        sim.executor(executor)?.was_asked_to_repeat = true;
         let operator = sim.executor(executor)?.operator;
         // The real ones that refuse are not listed anywhere, so some always do here.
         if operator == Operator::InplaceIndexCopy
@@ -219,6 +228,14 @@ pub extern "C" fn aclDestroyAclOpExecutor(executor: *mut aclOpExecutor) -> aclnn
     release("aclDestroyAclOpExecutor", |sim| {
         let executor =
             sim.executors.remove(&(executor as Handle)).ok_or_else(|| stale("executor"))?;
+        if !executor.was_asked_to_repeat
+            && sim.controls.injected_into != "aclSetAclOpExecutorRepeatable"
+        {
+            return Err(violation(
+                ACLNN_ERR_PARAM_INVALID,
+                "only a repeatable executor is destroyed",
+            ));
+        }
         if !executor.tensors.iter().all(|tensor| sim.descriptors.contains_key(tensor)) {
             return Err(violation(
                 ACLNN_ERR_PARAM_INVALID,

@@ -221,6 +221,11 @@ impl Drop for Prepared {
     fn drop(&mut self) {
         // SAFETY: each is ours and live. The executor refers to the descriptors, so it goes first.
         self.context.release(|functions| unsafe {
+            let can_ask = functions.aclSetAclOpExecutorRepeatable.is_some();
+            if can_ask && !self.executor.is_null() && !self.is_repeatable {
+                // The vendor allows destroying one only after this call.
+                acl!(functions, optional aclSetAclOpExecutorRepeatable(self.executor)).ok();
+            }
             let executor = (!self.executor.is_null())
                 .then(|| acl!(functions, aclDestroyAclOpExecutor(self.executor)));
             let destroy = |argument: &Argument| match *argument {

@@ -13,7 +13,7 @@ use crate::allocator::Lease;
 use crate::context::Current;
 use crate::executable::NpuExecutable;
 use crate::faults::Mark;
-use crate::handles::{DeviceBlock, Model};
+use crate::handles::{DeviceBlock, Model, Stream};
 use crate::issue::{Issuer, Stop, Watcher};
 use crate::queue::Kit;
 use crate::status::Status;
@@ -52,6 +52,8 @@ pub(crate) struct Capture {
     pub marks: Vec<Mark>,
     /// Replays follow one another on the device, so each run copies this out before the next.
     pub checked_values: Lease<DeviceBlock>,
+    /// The streams that it was recorded on, which the vendor's examples destroy after it.
+    streams: Vec<Arc<Stream>>,
 }
 
 impl Watcher for Vec<Mark> {
@@ -71,7 +73,8 @@ impl Capture {
         let checked_values = executable.queue.device_memory.lease(executable.checked_bytes)?;
         let target = (checked_values.address(), ACL_MEMCPY_DEVICE_TO_DEVICE);
         let mut issuer = Issuer { cx, executable, bases, checked_values: target, executors: None };
-        let mut capture = Self { segments: Vec::new(), marks: Vec::new(), checked_values };
+        let mut capture =
+            Self { segments: Vec::new(), marks: Vec::new(), checked_values, streams: Vec::new() };
         let count = executable.program.tasks.len();
         let mut tasks = 0..count;
         while tasks.start < count {
@@ -105,6 +108,7 @@ impl Capture {
         // Nothing says what state a failed capture leaves its streams in.
         self.segments.push(Segment::Replayed(model.inspect_err(|_| *kit = Kit::default())?));
         self.marks.extend(marks);
+        self.streams.extend(kit.lanes.iter().map(|lane| lane.stream.clone()));
         Ok(())
     }
 }

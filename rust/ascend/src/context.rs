@@ -1,5 +1,6 @@
 //! A context of our own, so that nothing we set or break reaches torch_npu's.
 
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::{Arc, Mutex};
@@ -9,6 +10,8 @@ use ar_core::sync::lock;
 
 use crate::install::check_not_forked;
 use crate::status::{AclResult, Status, acl};
+
+const GONE: [i32; 2] = [ACL_ERROR_RT_CONTEXT_NULL, ACL_ERROR_RT_PARAM_INVALID];
 
 pub(crate) struct Context {
     pub library: &'static Library,
@@ -36,11 +39,24 @@ fn restore(functions: &Functions, previous: aclrtContext) {
 }
 
 impl Context {
+    /// A device's context lasts as long as the process. AscendCL cannot take one off a thread that
+    /// had none, and torch_npu goes on to use whatever it finds there.
     pub fn new(library: &'static Library, ordinal: u32) -> AclResult<Arc<Self>> {
-        let (functions, mut raw) = (&library.functions, ptr::null_mut());
+        static MADE: Mutex<BTreeMap<u32, usize>> = Mutex::new(BTreeMap::new());
+        let (functions, mut made) = (&library.functions, lock(&MADE));
         let previous = current(functions)?;
-        // SAFETY: `raw` is writable.
-        unsafe { acl!(functions, aclrtCreateContext(&mut raw, ordinal as i32)) }?;
+        let mut raw = made.get(&ordinal).map_or(ptr::null_mut(), |&raw| raw as aclrtContext);
+        // SAFETY: AscendCL checks the handle, which another library's reset may have ended, and
+        // `raw` is writable.
+        unsafe {
+            let entered = (!raw.is_null()).then(|| acl!(functions, aclrtSetCurrentContext(raw)));
+            match entered {
+                Some(Err(status)) if !status.is_one_of(&GONE) => return Err(status),
+                Some(Ok(())) => {}
+                _ => acl!(functions, aclrtCreateContext(&mut raw, ordinal as i32))?,
+            }
+        }
+        made.insert(ordinal, raw as usize);
         restore(functions, previous);
         Ok(Arc::new(Self { library, ordinal, raw: raw as usize, parked: Mutex::default() }))
     }
@@ -57,7 +73,7 @@ impl Context {
         if previous == own {
             previous = ptr::null_mut();
         } else {
-            // SAFETY: the context is live until `self` is dropped.
+            // SAFETY: we never destroy the context.
             unsafe { acl!(functions, aclrtSetCurrentContext(own)) }?;
         }
         Ok(Current { context: self, functions, previous, _this_thread: PhantomData })
@@ -82,23 +98,6 @@ impl Context {
         parked.map_or(Ok(()), |status| {
             Err(ar_core::Error::from(status).within("while releasing an earlier resource"))
         })
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if check_not_forked().is_err() {
-            return;
-        }
-        let (functions, own) = (&self.library.functions, self.raw as aclrtContext);
-        let previous = current(functions).ok().filter(|&previous| previous != own);
-        // Failures are ignored: at exit, torch_npu may have reset the device already.
-        // SAFETY: every handle keeps its context alive, so none is left.
-        unsafe {
-            acl!(functions, aclrtSetCurrentContext(own)).ok();
-            acl!(functions, aclrtDestroyContext(own)).ok();
-        }
-        restore(functions, previous.unwrap_or(ptr::null_mut()));
     }
 }
 

@@ -40,6 +40,12 @@ impl Record {
         self.0.unblocked_shape().map(|shape| shape.to_vec())
     }
 
+    /// AscendCL's number for its dtype.
+    #[getter]
+    fn code(&self) -> Option<i32> {
+        self.0.element.codes().0
+    }
+
     /// Where its data is, which links to one file share.
     #[getter]
     fn identity(&self) -> Option<(u64, u64, usize)> {

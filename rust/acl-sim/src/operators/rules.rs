@@ -117,6 +117,12 @@ fn check_kinds(operator: Operator, operands: &Operands) -> Checked {
     require(data.kind != Bool || operands.scalars.is_empty(), || {
         "a number does not convert to bool".into()
     })?;
+    let is_rounded = |x: &Number| matches!(*x, Number::Int(alpha) if alpha.abs() > 1 << 24);
+    require(
+        !matches!((operator, data.kind), (Add | Sub, I32))
+            || !operands.scalars.iter().any(is_rounded),
+        || "an int32 alpha passes through float32, which rounds this one".into(),
+    )?;
     let names_dtype = matches!(operator, ReduceSum | Mean | ProdDim | Cumsum);
     require(!names_dtype || operands.ints.last() == Some(&(data.kind as i64)), || {
         "dtype is not out's".into()

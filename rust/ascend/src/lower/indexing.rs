@@ -12,7 +12,9 @@ use super::view::Tensor;
 /// Indices forced into `-length..length`, and the same counted from the start.
 pub(super) fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result<(Tensor, Tensor)> {
     let length = length as i64;
-    let indices = if length > i32::MAX.into() { b.cast(indices, DType::I64)? } else { indices };
+    // aclnnAdd turns an int32 alpha into a float32.
+    let indices =
+        if length > 1 << f32::MANTISSA_DIGITS { b.cast(indices, DType::I64)? } else { indices };
     let clamped = b.clamp(indices, -length, length - 1)?;
     let negative = b.clamp(indices, -1, 0)?;
     let add_length = scalar(indices.dtype, -length);

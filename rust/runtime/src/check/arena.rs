@@ -20,6 +20,10 @@ pub(super) enum Poison {
     /// Numbers that are large, yet changed by adding to them. Slots differ, so that copying from
     /// one's guard to another's shows.
     Number,
+    /// For what takes a minimum.
+    Negative,
+    /// For what asks whether a number is zero.
+    Zero,
 }
 
 /// Where a slot and its guards are.
@@ -65,6 +69,8 @@ impl<'a> Arena<'a> {
         for (index, (place, contents)) in self.places.iter().zip(&self.contents).enumerate() {
             image[place.guarded.clone()].fill(match (poison, self.node.slots[index].usage) {
                 (Poison::Nan, _) => 0xff,
+                (Poison::Negative, _) => 0xc7,
+                (Poison::Zero, _) => 0,
                 (Poison::Number, Use::Read) => 0x47,
                 (Poison::Number, _) => 0x48 + (index % 3) as u8,
             });

@@ -56,7 +56,7 @@ impl Arena<'_> {
         self.slots().filter(|(slot, _)| matches!(slot.usage, Use::Result | Use::Updated))
     }
 
-    fn stray_write(&self, trials: &[Tried; 2]) -> Option<String> {
+    fn stray_write(&self, trials: &[Tried]) -> Option<String> {
         let changed = |span: Range<usize>| {
             trials.iter().filter_map(|x| first_difference(&x.before, &x.after, span.clone())).min()
         };
@@ -79,7 +79,7 @@ impl Arena<'_> {
         })
     }
 
-    fn unwritten(&self, trials: &[Tried; 2]) -> Option<String> {
+    fn unwritten(&self, trials: &[Tried]) -> Option<String> {
         self.results().filter(|(slot, _)| slot.usage == Use::Result).find_map(|(slot, place)| {
             let size = slot.desc.dtype().size();
             let is_poison = |&at: &usize| {
@@ -99,14 +99,14 @@ impl Arena<'_> {
         })
     }
 
-    fn dependence(&self, [nan, number]: &[Tried; 2]) -> Result<Option<String>> {
+    fn dependence(&self, number: &Tried, other: &Tried) -> Result<Option<String>> {
         let differs = |a: &[u8], b: &[u8]| {
             self.results().find_map(|(slot, place)| {
                 Some((slot, place, first_difference(a, b, place.own.clone())?))
             })
         };
-        let Some((slot, place, at)) = differs(&nan.after, &number.after) else { return Ok(None) };
-        for trial in [nan, number] {
+        let Some((slot, place, at)) = differs(&other.after, &number.after) else { return Ok(None) };
+        for trial in [number, other] {
             if differs(&trial.after, &self.try_on(&trial.before)?).is_some() {
                 // It gives other results each time, as with random numbers or atomic sums.
                 return Ok(None);
@@ -116,7 +116,7 @@ impl Arena<'_> {
         let element = at - (at - place.own.start) % size;
         let matters = |span: Range<usize>| -> Result<bool> {
             let mut image = HostBuffer::copy_of(&number.before)?;
-            image[span.clone()].copy_from_slice(&nan.before[span]);
+            image[span.clone()].copy_from_slice(&other.before[span]);
             let after = self.try_on(&image)?;
             Ok(first_difference(&after, &number.after, element..element + size).is_some())
         };
@@ -155,11 +155,14 @@ pub(super) unsafe fn hunt(node: &CheckedNode, launch: &Arc<Launch>) -> Result<()
         let before = arena.image(poison)?;
         Ok(Tried { after: arena.try_on(&before)?, before })
     };
-    let trials = [tried(Poison::Nan)?, tried(Poison::Number)?];
+    let poisons = [Poison::Number, Poison::Nan, Poison::Negative, Poison::Zero];
+    let trials = poisons.map(tried).into_iter().collect::<Result<Vec<_>>>()?;
     let mut fault = arena.stray_write(&trials);
-    if fault.is_none() && node.trial == Trial::Full {
-        fault =
-            arena.unwritten(&trials).map_or_else(|| arena.dependence(&trials), |x| Ok(Some(x)))?;
+    if node.trial == Trial::Full {
+        fault = fault.or_else(|| arena.unwritten(&trials));
+        for other in &trials[1..] {
+            fault = fault.map_or_else(|| arena.dependence(&trials[0], other), |x| Ok(Some(x)))?;
+        }
     }
     fault.map_or(Ok(()), |fault| Err(launch.bound.blame(node.tasks.start, Error::new(fault))))
 }

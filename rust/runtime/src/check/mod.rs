@@ -1,7 +1,7 @@
 //! Hunts memory faults in kernels.
 //!
 //! A checked plan runs a node at a time. Each is first tried on copies of its tensors, between guard
-//! bytes and under two poisons, and only then run on the plan's own memory.
+//! bytes and under several poisons, and only then run on the plan's own memory.
 
 mod arena;
 mod faults;

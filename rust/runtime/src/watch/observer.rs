@@ -144,10 +144,9 @@ impl Segment {
         let inputs = self.inputs(node).iter().zip(record.inputs.iter().map(Some));
         let held = |index: usize| record.outputs.get(index).map(|(_, data)| data);
         let outputs = self.outputs(node).iter().zip((0..).map(held));
-        let updated = plan.graph.nodes()[node].op.in_place();
-        let judge = || {
-            options.trigger.judge(inputs.filter_map(tensor), outputs.filter_map(tensor), updated)
-        };
+        let op = &plan.graph.nodes()[node].op;
+        let judge =
+            || options.trigger.judge(op, inputs.filter_map(tensor), outputs.filter_map(tensor));
         let wrong =
             run.may_alarm(node).then(judge).flatten().filter(|_| !run.is_ignored(plan, node));
         let is_kept = match options.trigger {
