@@ -1,43 +1,87 @@
-"""SmolLM2's decoding speed beside the memory-bandwidth bound, and its workspace beside its bound.
+"""SmolLM2 beside llama.cpp, built for this processor, on the same weights and threads."""
 
-A step reads every weight once, so a plain read of that many bytes on all cores is its bound.
-"""
-
+import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+from pathlib import Path
 
 import ascend_runner as ar
+import gguf
+import llama_cpp
+import ml_dtypes
 import numpy as np
 from common import Row, best_seconds
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, ROUNDS = 16, 8
+LONG_PROMPT = list(range(100, 228))
 
 
-def plain_reads(size, threads, cores):
-    """Ways to read `size` bytes on all cores. Which is quickest depends on the machine."""
-    parts = np.ones((cores, 2, size // (cores * 8)), "float32")
-    readers = [lambda part: part.view("int32").max(), lambda part: np.dot(*part)]
-    return [lambda reader=reader: list(threads.map(reader, parts)) for reader in readers]
+def write_gguf(path, dtype):
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
+        if count := heads.get(name.split(".")[-2]):
+            # llama.cpp rotates neighbours, not halves.
+            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+        own_name = names.get_name(name, try_suffixes=(".weight",))
+        if weight.ndim == 1 or dtype == "float32":
+            writer.add_tensor(own_name, weight.astype("float32"))
+        else:
+            halves = weight.astype(ml_dtypes.bfloat16).view("uint8")
+            writer.add_tensor(own_name, halves, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def load_peer(dtype):
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(path := f"{folder}/model.gguf", dtype)
+        return llama_cpp.Llama(path, n_threads=cores, n_threads_batch=cores, verbose=False)
+
+
+def peer_steps(peer, prompt):
+    """Greedy tokens, as `Decoder.steps` gives them."""
+    peer.reset()
+    while True:
+        peer.eval(prompt)
+        logits = llama_cpp.llama_get_logits_ith(peer.ctx, -1)
+        prompt = [int(np.ctypeslib.as_array(logits, (peer.n_vocab(),)).argmax())]
+        yield prompt[0]
+
+
+def compared(dtype):
+    decoder, peer = ar.Decoder(MODEL, dtype=dtype), load_peer(dtype)
+    prompt = decoder.tokenizer.encode("The capital of France is")
+    ours, theirs = decoder.steps(prompt, 2 + STEPS * ROUNDS), peer_steps(peer, prompt)
+    assert all(next(ours)[0] == next(theirs) for _ in range(2))
+    own, other = best_seconds(ours.__next__, theirs.__next__, rounds=ROUNDS, calls=STEPS)
+    speeds = f"{1 / own:.0f} tokens/s", f"llama.cpp {1 / other:.0f} tokens/s"
+    yield Row(f"SmolLM2-135M decoding, {dtype}", *speeds, f"{other / own:.2f} times as fast")
+    own, other = best_seconds(
+        lambda: next(decoder.steps(LONG_PROMPT, 1)), lambda: next(peer_steps(peer, LONG_PROMPT))
+    )
+    times = f"{own * 1e3:.0f} ms", f"llama.cpp {other * 1e3:.0f} ms"
+    yield Row(f"  a prompt of {len(LONG_PROMPT)} tokens", *times, f"{own / other:.2f} of its time")
 
 
 def measure():
-    cores = len(os.sched_getaffinity(0))
-    for dtype in ("float32", "bfloat16", "float16"):
-        decoder = ar.Decoder(MODEL, dtype=dtype)
-        steps = decoder.steps(decoder.tokenizer.encode("Once upon a time"), 2 + STEPS * ROUNDS)
-        next(steps), next(steps)
-        plans = {n: decoder.runner.setup(tokens=n, positions=n, block_ids=9) for n in (1, 5, 128)}
-        weights = {a[1]: a[3] for task in plans[1].tasks for a in task.args if "weight" in a[1]}
-        with ThreadPoolExecutor(cores) as threads:
-            reads = plain_reads(sum(weights.values()), threads, cores)
-            ours, *plain = best_seconds(steps.__next__, *reads, rounds=ROUNDS, calls=STEPS)
-        bound = min(plain)
-        speeds = f"{1 / ours:.0f} tokens/s", f"bandwidth bound {1 / bound:.0f} tokens/s"
-        yield Row(f"SmolLM2-135M decoding, {dtype}", *speeds, f"{bound / ours:.2f} of the bound")
-        tokens, plan = max(plans.items(), key=lambda p: p[1].intermediate_size / p[1].lower_bound)
-        size, least = plan.intermediate_size, plan.lower_bound
-        work = f"  its intermediates (worst of 1, 5 and 128 tokens: {tokens})"
-        yield Row(
-            work, f"{size:,} B", f"lower bound {least:,} B", f"{size / least:.3f} of the bound"
-        )
+    for dtype in "float32", "bfloat16":
+        yield from compared(dtype)

@@ -65,9 +65,9 @@ def count_work(launches):
 
 
 def measure():
-    from dispatch import onnx_runtime_session
+    from dispatch import onnx_model, session_of
 
-    session = onnx_runtime_session(1)
+    session = session_of(onnx_model(1))
     with tempfile.TemporaryDirectory() as folder:
         kernel = our_kernel(folder, [])
 

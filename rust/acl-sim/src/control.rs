@@ -38,7 +38,7 @@ impl Default for Controls {
             settings,
             calls: HashMap::new(),
             injection: None,
-            pub injected_into: "",
+            injected_into: "",
             kernels_run: 0,
             kernel_faults: HashMap::new(),
         }

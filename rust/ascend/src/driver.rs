@@ -21,7 +21,7 @@ struct OnLane<'a> {
 /// The run's memory stays valid until its streams have been synchronised.
 pub(crate) unsafe fn drive(watcher: &RunWatcher, task: usize, lane: &mut Lane) -> Result<()> {
     let RunWatcher { cx, executable, run, launch } = *watcher;
-    let NpuKernel::Custom { task: custom, functions } = &executable.kernels[task] else {
+    let NpuKernel::Custom { task: custom, functions } = &*executable.kernels[task] else {
         return Ok(());
     };
     let Body::Driven(driven) = &custom.body else { return Ok(()) };

@@ -1,7 +1,7 @@
 //! A program that is ready for the device, and the launch of one run of it.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -66,16 +66,16 @@ impl NpuKernel {
 pub(crate) struct Check {
     pub op: Op,
     pub inputs: Vec<TensorDesc>,
-    /// Where each one goes among the run's checked values.
-    pub offsets: Vec<usize>,
 }
 
 pub(crate) struct NpuExecutable {
     pub queue: Arc<Queue>,
     pub program: Arc<Program>,
-    pub kernels: Vec<NpuKernel>,
+    pub kernels: Vec<Arc<NpuKernel>>,
     /// The tasks that are checks.
     pub checks: Vec<usize>,
+    /// For each of those, where each value goes among the run's checked values.
+    pub check_offsets: HashMap<usize, Vec<usize>>,
     pub checked_bytes: usize,
     /// For each task that another waits for, the event of a kit that it records.
     pub event_of: Vec<Option<usize>>,
@@ -123,13 +123,14 @@ impl NpuExecutable {
         shortcuts: Shortcuts,
     ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let mut kernels: Vec<NpuKernel> = ar_core::device::own_kernels(kernels)?;
-        let (mut checks, mut checked_bytes) = (Vec::new(), 0);
-        for (task, kernel) in kernels.iter_mut().enumerate() {
-            let NpuKernel::Check(check) = kernel else { continue };
+        let kernels = ar_core::device::own_kernels::<NpuKernel>(kernels)?;
+        let (mut checks, mut check_offsets, mut checked_bytes) = (Vec::new(), HashMap::new(), 0);
+        for (task, kernel) in kernels.iter().enumerate() {
+            let NpuKernel::Check(check) = &**kernel else { continue };
             checks.push(task);
+            let offsets: &mut Vec<_> = check_offsets.entry(task).or_default();
             for &port in check.op.checked_inputs(&check.inputs) {
-                check.offsets.push(checked_bytes);
+                offsets.push(checked_bytes);
                 checked_bytes += padded(check.inputs[port].bytes());
             }
         }
@@ -146,7 +147,7 @@ impl NpuExecutable {
                 .map(|_| Reuse::Unasked)
                 .collect(),
             may_capture: shortcuts.capture
-                && !kernels.iter().any(NpuKernel::is_driven)
+                && !kernels.iter().any(|kernel| kernel.is_driven())
                 && queue.context.library.functions.aclmdlRICaptureBegin.is_some(),
             recent_bases: VecDeque::new(),
         });
@@ -156,6 +157,7 @@ impl NpuExecutable {
             program,
             kernels,
             checks,
+            check_offsets,
             checked_bytes,
             event_of,
             event_count,

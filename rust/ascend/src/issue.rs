@@ -146,14 +146,16 @@ impl Issuer<'_> {
         watcher.tick(task, Tick::Awaited, &lane.stream).map_err(failed)?;
         watcher.passing(task, Side::Before, &lane.stream)?;
         watcher.tick(task, Tick::Observed, &lane.stream).map_err(failed)?;
-        if !matches!(executable.kernels[task], NpuKernel::Call(_)) {
+        if !matches!(*executable.kernels[task], NpuKernel::Call(_)) {
             watcher.tick(task, Tick::Prepared, &lane.stream).map_err(failed)?;
         }
-        match &executable.kernels[task] {
+        match &*executable.kernels[task] {
             NpuKernel::Nothing => {}
-            NpuKernel::Check(check) => {
+            NpuKernel::Check(_) => {
                 let (target, kind) = self.checked_values;
-                for (arg, offset) in executable.program.args_of(task).iter().zip(&check.offsets) {
+                for (arg, offset) in
+                    executable.program.args_of(task).iter().zip(&executable.check_offsets[&task])
+                {
                     let source = self.bases[arg.region] + arg.offset;
                     // SAFETY: both are aligned pieces of memory that the caller keeps valid.
                     unsafe { lane.stream.copy(cx, target + offset, source, arg.len, kind) }

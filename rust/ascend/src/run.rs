@@ -296,11 +296,12 @@ impl Work {
 
     fn judge(&self, task: usize) -> Result<()> {
         let (NpuKernel::Check(check), Some(values)) =
-            (&self.executable.kernels[task], &self.checked_values)
+            (&*self.executable.kernels[task], &self.checked_values)
         else {
             return Ok(());
         };
-        let copies = self.executable.program.args_of(task).iter().zip(&check.offsets);
+        let copies =
+            self.executable.program.args_of(task).iter().zip(&self.executable.check_offsets[&task]);
         // SAFETY: each lies within the pinned lease, and the device has finished copying it there.
         let bytes = |(arg, offset): (&ar_core::program::Arg, _)| unsafe {
             std::slice::from_raw_parts((values.address() + offset) as *const u8, arg.len)

@@ -47,7 +47,7 @@ impl Watcher for RunWatcher<'_> {
 
     fn passing(&mut self, task: usize, side: Side, stream: &Stream) -> Result<(), Stop> {
         let (cx, program) = (self.cx, &self.executable.program);
-        let is_check = matches!(self.executable.kernels[task], NpuKernel::Check(_));
+        let is_check = matches!(*self.executable.kernels[task], NpuKernel::Check(_));
         if side == Side::After && is_check && self.launch.observer.is_some() {
             let copied = Event::new(cx)?;
             stream.record(cx, &copied)?;

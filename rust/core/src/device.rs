@@ -80,15 +80,12 @@ pub struct Shortcuts {
 }
 
 /// What a device needs in order to launch one task. Only that device looks inside.
-pub type Kernel = Box<dyn Any + Send + Sync>;
+pub type Kernel = Arc<dyn Any + Send + Sync>;
 
 /// The kernels as their device's own type.
-pub fn own_kernels<K: 'static>(kernels: Vec<Kernel>) -> Result<Vec<K>> {
+pub fn own_kernels<K: Any + Send + Sync>(kernels: Vec<Kernel>) -> Result<Vec<Arc<K>>> {
     let own = |kernel: Kernel| {
-        kernel
-            .downcast()
-            .map(|kernel| *kernel)
-            .map_err(|_| Error::new("the kernel is another device's"))
+        kernel.downcast().map_err(|_| Error::new("the kernel is another device's"))
     };
     kernels.into_iter().map(own).collect()
 }

@@ -25,7 +25,7 @@ pub fn shape_from<T: Default>(
 }
 
 /// The length of an axis, as far as it is known. At setup every one is `Known`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Dim {
     Known(usize),
     /// An index into the graph's dimension names.
@@ -63,7 +63,7 @@ impl Dim {
 }
 
 /// The type of a graph value: what is known about a tensor before setup.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
     pub dtype: DType,
     /// The logical axes, whatever the format.

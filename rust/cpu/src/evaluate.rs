@@ -44,7 +44,7 @@ pub fn evaluate(
             task.inputs.iter().map(|input| locate(input, Role::Input)).collect();
         slots.extend(task.outputs.iter().map(|output| locate(output, Role::Output)));
         slots.push(arg(Role::Scratch, scratch.as_mut_ptr(), task.scratch));
-        let kernel: CpuKernel = own_kernels(vec![task.kernel])?.remove(0);
+        let kernel = own_kernels::<CpuKernel>(vec![task.kernel])?.remove(0);
         // SAFETY: each slot is a whole buffer of ours, and a task writes none that it also reads.
         let run = || (kernel.body)(&mut unsafe { Args::new(&slots, &[0]) });
         if kernel.is_heavy() { threads::pool()?.install(run) } else { run() }?;

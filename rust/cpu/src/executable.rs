@@ -32,7 +32,7 @@ pub(crate) struct Lane {
 
 pub(crate) struct CpuExecutable {
     pub program: Arc<Program>,
-    pub kernels: Vec<CpuKernel>,
+    pub kernels: Vec<Arc<CpuKernel>>,
     /// Only the streams that have tasks.
     pub lanes: Vec<Lane>,
     cost: usize,
@@ -41,7 +41,7 @@ pub(crate) struct CpuExecutable {
 
 impl CpuExecutable {
     pub fn new(program: Arc<Program>, kernels: Vec<Kernel>) -> Result<Self> {
-        let kernels: Vec<CpuKernel> = own_kernels(kernels)?;
+        let kernels: Vec<Arc<CpuKernel>> = own_kernels(kernels)?;
         let mut awaited = vec![false; program.tasks.len()];
         for &task in program.tasks.iter().flat_map(|task| &task.waits) {
             awaited[task] = true;

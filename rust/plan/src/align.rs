@@ -26,6 +26,12 @@ pub fn slot_size(size: usize) -> Result<usize> {
     }
 }
 
+/// The largest size that takes up as much as `size` does.
+pub(crate) fn largest_in_slot(size: usize) -> usize {
+    let padded = size.saturating_add(DEVICE_PADDING - 1) | (ALIGNMENT - 1);
+    if size == 0 { 0 } else { size.max(padded - (DEVICE_PADDING - 1)) }
+}
+
 /// Where each stream's scratch starts, and where the last one ends.
 pub fn stream_offsets(sizes: &[usize]) -> Result<(Vec<usize>, usize)> {
     let mut offsets = Vec::with_capacity(sizes.len());

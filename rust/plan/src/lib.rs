@@ -3,6 +3,7 @@
 
 mod address;
 mod align;
+mod memo;
 mod order;
 mod pack;
 mod planner;
@@ -11,6 +12,7 @@ mod workload;
 
 pub use address::AddressSpace;
 pub use align::{ALIGNMENT, align, slot_size, stream_offsets};
+pub use memo::Planner;
 pub use pack::{Lifetimes, Packing};
 pub use planner::{Layout, Reuse, plan};
 pub use verify::{Fault, Violation, verify};

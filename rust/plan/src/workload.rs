@@ -2,17 +2,19 @@ use std::ops::Range;
 
 use ar_core::program::{Region, Role};
 
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Buffer {
     pub size: usize,
     /// An index into the regions; `None` for an intermediate, which the planner places.
     pub region: Option<usize>,
 }
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct Step {
     pub node: usize,
     pub stream: usize,
     pub scratch: usize,
-    uses: Range<usize>,
+    pub uses: Range<usize>,
 }
 
 /// The planner's input: tasks in program order, and the buffers that each one touches.
@@ -39,6 +41,11 @@ impl Default for Workload {
 }
 
 impl Workload {
+    pub fn with_capacity(buffers: usize, tasks: usize) -> Self {
+        let (steps, uses) = (Vec::with_capacity(tasks), Vec::with_capacity(3 * tasks));
+        Self { buffers: Vec::with_capacity(buffers), steps, uses, ..Self::default() }
+    }
+
     /// Adds a buffer that is a whole region, or with `None` an intermediate. Returns its number.
     pub fn add_buffer(&mut self, size: usize, home: Option<Region>) -> usize {
         let region = home.map(|region| {

@@ -1,13 +1,14 @@
-//! Calling an operator like a function. A call that repeats an earlier one's shapes stays in Rust.
+//! Calling an operator or a runner like a function. A call that repeats an earlier one's shapes stays in Rust.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use ar_core::TensorDesc;
 use ar_core::graph::Port;
 use ar_core::sync::lock;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arguments::Object;
@@ -73,6 +74,66 @@ impl Remembered {
         // SAFETY: the arrays match the plan, and the caller's arguments and `result` keep them alive.
         let outcome = py.detach(|| unsafe { self.runner.call(&self.plan, inputs, &outputs) });
         Ok(outcome.transpose()?.map(|()| result))
+    }
+}
+
+/// The plan of a runner's last call.
+#[derive(Default)]
+pub struct LastPlan {
+    plan: Mutex<Weak<ar_runtime::Plan>>,
+    output_names: PyOnceLock<Vec<Py<PyString>>>,
+}
+
+impl LastPlan {
+    pub fn remember(&self, plan: &Arc<ar_runtime::Plan>) {
+        *lock(&self.plan) = if plan.is_callable() { Arc::downgrade(plan) } else { Weak::new() };
+    }
+
+    /// Runs it again, if one dict has plain arrays of its shapes, in the graph's order.
+    pub fn repeat<'py>(
+        &self,
+        runner: &ar_runtime::Runner,
+        mapping: Option<&Object<'py>>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Option<Bound<'py, PyDict>>> {
+        let given = match (mapping, named) {
+            (Some(mapping), None) => mapping.cast_exact::<PyDict>().ok(),
+            (None, named) => named,
+            _ => None,
+        };
+        let (Some(given), Some(plan)) = (given, lock(&self.plan).upgrade()) else {
+            return Ok(None);
+        };
+        let (py, graph) = (given.py(), plan.graph());
+        // The references keep the arrays alive, whatever another thread does to the dict.
+        let items: SmallVec<[_; 4]> = given.iter().collect();
+        let address = |((name, array), port): (&(Object, Object), &Port)| {
+            (name.cast::<PyString>().ok()?.to_str().ok()? == port.name).then_some(())?;
+            address_if_matching(array, plan.desc(port.value), false)
+        };
+        let inputs: Option<Addresses> = items.iter().zip(graph.inputs()).map(address).collect();
+        let Some(inputs) = inputs.filter(|_| items.len() == graph.inputs().len()) else {
+            return Ok(None);
+        };
+        if log::is_enabled(py, log::DEBUG)? {
+            return Ok(None);
+        }
+        let name = |port: &Port| PyString::intern(py, &port.name).unbind();
+        let names =
+            self.output_names.get_or_init(py, || graph.outputs().iter().map(name).collect());
+        let (results, mut outputs) = (PyDict::new(py), Addresses::new());
+        for (port, name) in graph.outputs().iter().zip(names) {
+            let array = new_array(py, plan.desc(port.value))?;
+            let Some(address) = address_if_matching(&array, plan.desc(port.value), true) else {
+                return Ok(None);
+            };
+            outputs.push(address);
+            results.set_item(name, array)?;
+        }
+        crate::dumping::before_launch(py, runner)?;
+        // SAFETY: the arrays match the plan, and `items` and `results` keep them alive.
+        let outcome = py.detach(|| unsafe { runner.call_again(&plan, &inputs, &outputs) });
+        Ok(outcome.transpose()?.map(|()| results))
     }
 }
 

@@ -17,11 +17,11 @@ use crate::execution::{Arrays, Request};
 use crate::graph::Graph;
 use crate::plan::Plan;
 use crate::tensor::Tensor;
-use crate::{device, log};
+use crate::{device, direct, log};
 
 /// The part of `ascend_runner.Runner` that every call goes through.
 #[pyclass(frozen, subclass, module = "ascend_runner._native")]
-pub struct Runner(Arc<ar_runtime::Runner>, Operators);
+pub struct Runner(Arc<ar_runtime::Runner>, Operators, direct::LastPlan);
 
 /// Name, id path, dump folder, source line, stream, and parameters as JSON.
 type NodeFacts = (String, String, String, String, usize, String);
@@ -88,7 +88,7 @@ impl Runner {
         let (py, graph, device) = (graph.py(), graph.graph.clone(), device::open(Some(device))?);
         let runner = py.detach(|| ar_runtime::Runner::new(graph, device, options))?;
         log::write(py, log::WARNING, &runner, || runner.device().take_notes())?;
-        Ok(Self(runner, Operators(operators)))
+        Ok(Self(runner, Operators(operators), direct::LastPlan::default()))
     }
 
     fn __traverse__(&self, visit: PyVisit) -> std::result::Result<(), PyTraverseError> {
@@ -103,8 +103,12 @@ impl Runner {
         inputs: Option<&Object<'py>>,
         named: Option<&Bound<'py, PyDict>>,
     ) -> Result<Bound<'py, PyDict>> {
+        if let Some(results) = self.2.repeat(&self.0, inputs, named)? {
+            return Ok(results);
+        }
         let request = Request::read(py, &self.0, &self.0.graph(), inputs, named, Arrays::Borrowed)?;
         let plan = self.plan_for(py, &request.input_descs())?;
+        self.2.remember(&plan);
         request.bind(py, &self.0, &plan, &self.1)?.execute_once(py)
     }
 

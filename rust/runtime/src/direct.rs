@@ -10,6 +10,25 @@ use crate::timeline::{Footprint, Reservation};
 use crate::{Plan, Runner, observe, profile};
 
 impl Runner {
+    /// As `call`, in place of a setup that would find `plan` and of a run that is waited for.
+    ///
+    /// # Safety
+    ///
+    /// As for `call`.
+    pub unsafe fn call_again(
+        &self,
+        plan: &Plan,
+        inputs: &[usize],
+        outputs: &[usize],
+    ) -> Option<Result<()>> {
+        self.is_cached(plan).then_some(())?;
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.call(plan, inputs, outputs) }?;
+        self.stats().cache_hits.add_one();
+        self.stats().syncs.add_one();
+        Some(outcome)
+    }
+
     /// Runs `plan` on this thread. `None` means that it has not run and needs a binding, be it
     /// for an observer or to say what is wrong with the request.
     ///

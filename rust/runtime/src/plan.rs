@@ -1,13 +1,14 @@
 //! Setup: from a graph and its shapes to an immutable plan. No device work happens here.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
-use ar_core::graph::{Node, Segments, ValueId};
+use ar_core::graph::{Node, Segments, Twins, ValueId};
 use ar_core::program::{Program, Region, Role};
 use ar_core::task::{CustomTask, KernelLaunch};
 use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, Subject, TensorDesc};
-use ar_plan::{Layout, Workload};
+use ar_plan::{Layout, Planner, Workload};
 use smallvec::SmallVec;
 
 use crate::check::{self, CheckedProgram};
@@ -33,6 +34,8 @@ pub(crate) type PlanKey = SmallVec<[usize; 4]>;
 pub(crate) struct Source {
     pub graph: Arc<Graph>,
     pub segments: Arc<Segments>,
+    pub twins: Arc<Twins>,
+    pub planner: Arc<Planner>,
     pub runner_id: u64,
 }
 
@@ -45,6 +48,8 @@ pub struct Plan {
     /// What the runner's cache knows it by.
     pub(crate) key: PlanKey,
     segments: Arc<Segments>,
+    twins: Arc<Twins>,
+    planner: Arc<Planner>,
     segment: usize,
     pub(crate) tasks: Vec<TaskInfo>,
     pub(crate) executable: Arc<dyn Executable>,
@@ -72,7 +77,8 @@ struct Lowered<'a> {
 
 impl<'a> Lowered<'a> {
     fn new(graph: &'a Graph, segments: &Segments, segment: usize, descs: Vec<TensorDesc>) -> Self {
-        let mut workload = Workload::default();
+        let count = segments.segments[segment].nodes.len();
+        let mut workload = Workload::with_capacity(descs.len(), count);
         for (index, (value, desc)) in graph.values().iter().zip(&descs).enumerate() {
             let (made_in, kept_until) = (segments.made_in[index], segments.kept_until[index]);
             let home = match value.home {
@@ -88,16 +94,16 @@ impl<'a> Lowered<'a> {
             graph,
             descs,
             workload,
-            tasks: Vec::new(),
-            kernels: Vec::new(),
+            tasks: Vec::with_capacity(count),
+            kernels: Vec::with_capacity(count),
             last_user: Vec::new(),
             tiling: Vec::new(),
         }
     }
 
-    fn add(&mut self, index: usize, node: &Node, lowering: Lowering) -> Result<()> {
+    fn add(&mut self, index: usize, node: &Node, lowering: &Lowering) -> Result<()> {
         let first_temporary = self.descs.len();
-        for desc in lowering.temporaries {
+        for &desc in &lowering.temporaries {
             self.workload.add_buffer(desc.bytes(), None);
             self.descs.push(desc);
         }
@@ -109,7 +115,7 @@ impl<'a> Lowered<'a> {
         let buffer_of =
             |&tensor: &usize| self.graph.values().get(tensor).map_or(tensor, |v| v.storage);
         let last = lowering.tasks.len() - 1;
-        for (number, task) in lowering.tasks.into_iter().enumerate() {
+        for (number, task) in lowering.tasks.iter().enumerate() {
             let tensors: SmallVec<_> =
                 task.inputs.iter().chain(&task.outputs).map(tensor_of).collect();
             let input_count = task.inputs.len();
@@ -151,9 +157,9 @@ impl<'a> Lowered<'a> {
                 type_name: task.type_name,
                 tensors,
                 input_count,
-                custom: task.custom,
+                custom: task.custom.clone(),
             });
-            self.kernels.push(task.kernel);
+            self.kernels.push(task.kernel.clone());
         }
         Ok(())
     }
@@ -184,28 +190,37 @@ impl Plan {
         device: &Arc<dyn Device>,
         options: Options,
     ) -> Result<Self> {
-        let Source { graph, segments, runner_id } = source;
-        shapes.descs.truncate(graph.values().len());
-        shapes.add_segment(&graph, &segments, segment, runner_id, options.evaluate)?;
+        shapes.descs.truncate(source.graph.values().len());
+        let alike = shapes.add_segment(&source, segment, options.evaluate)?;
+        let Source { graph, segments, twins, planner, runner_id } = source;
         let mut lowered =
             Lowered::new(&graph, &segments, segment, std::mem::take(&mut shapes.descs));
         let mut updates = vec![false; graph.variables().len()];
+        // Those that later nodes copy, by node.
+        let mut lowerings = BTreeMap::new();
+        let mut is_copied = vec![false; graph.nodes().len()];
+        alike.iter().flatten().for_each(|&first| is_copied[first] = true);
         let mut ports = Vec::new();
-        for &index in
-            segments.segments[segment].nodes.iter().filter(|&&node| segments.launches(&graph, node))
-        {
+        let nodes = segments.segments[segment].nodes.iter().zip(alike);
+        for (&index, twin) in nodes.filter(|&(&node, _)| segments.launches(&graph, node)) {
             let node = &graph.nodes()[index];
-            ports.clear();
-            ports
-                .extend(node.inputs.iter().chain(&node.outputs).map(|&value| lowered.descs[value]));
-            let (inputs, outputs) = ports.split_at(node.inputs.len());
-            let op = shapes.op(&graph, index);
-            let lowering = device.lower(op, inputs, outputs).map_err(|error| {
-                let dims = graph.dim_names().iter().cloned().zip(shapes.dim_lengths.clone());
-                refused(error, op, inputs, dims.collect(), device.name())
-                    .within(graph.label(index, runner_id))
-            })?;
-            lowered.add(index, node, lowering)?;
+            if let Some(first) = twin {
+                lowered.add(index, node, &lowerings[&first])?;
+            } else {
+                ports.clear();
+                ports.extend(
+                    node.inputs.iter().chain(&node.outputs).map(|&value| lowered.descs[value]),
+                );
+                let (inputs, outputs) = ports.split_at(node.inputs.len());
+                let op = shapes.op(&graph, index);
+                let lowering = device.lower(op, inputs, outputs).map_err(|error| {
+                    let dims = graph.dim_names().iter().cloned().zip(shapes.dim_lengths.clone());
+                    refused(error, op, inputs, dims.collect(), device.name())
+                        .within(graph.label(index, runner_id))
+                })?;
+                lowered.add(index, node, &lowering)?;
+                lowerings.extend(is_copied[index].then_some((index, lowering)));
+            }
             for &output in &node.outputs {
                 if let Some(Region::Variable(variable)) = graph.home(output) {
                     updates[variable] = true;
@@ -214,7 +229,7 @@ impl Plan {
         }
         let Lowered { descs, workload, tasks, kernels, mut tiling, .. } = lowered;
         shapes.descs = descs;
-        let (program, layout) = ar_plan::plan(&workload, options.reuse)?;
+        let (program, layout) = planner.plan(&workload, |node| graph.label(node, runner_id))?;
         let program = Arc::new(program);
         tiling.resize(ar_plan::align(tiling.len())?, 0);
         let upload =
@@ -227,7 +242,7 @@ impl Plan {
         } else {
             device.load(program.clone(), kernels, options.shortcuts)?
         };
-        let plan = Self {
+        Ok(Self {
             executable,
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
@@ -237,14 +252,14 @@ impl Plan {
             shapes,
             key,
             segments,
+            twins,
+            planner,
             segment,
             tasks,
             updates,
             program,
             layout,
-        };
-        plan.verify(None).map_err(|error| error.within("the planner has a bug"))?;
-        Ok(plan)
+        })
     }
 
     pub fn graph(&self) -> &Arc<Graph> {
@@ -255,6 +270,8 @@ impl Plan {
         Source {
             graph: self.graph.clone(),
             segments: self.segments.clone(),
+            twins: self.twins.clone(),
+            planner: self.planner.clone(),
             runner_id: self.runner_id,
         }
     }

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use ar_core::device::{Device, Shortcuts};
-use ar_core::graph::{Segments, Stored, ValueId};
+use ar_core::graph::{Segments, Stored, Twins, ValueId};
 use ar_core::sync::lock;
 use ar_core::{DType, Graph, HostBuffer, Result, TensorDesc, ensure};
-use ar_plan::Reuse;
+use ar_plan::{Planner, Reuse};
 use lru::LruCache;
 use serde_json::{Map, Value};
 
@@ -37,14 +37,13 @@ pub struct Runner {
     id: u64,
     pub(crate) options: Options,
     pub(crate) weights: Vec<Tensor>,
-    segments: Arc<Segments>,
     state: Mutex<State>,
     stats: Stats,
 }
 
 struct State {
-    graph: Arc<Graph>,
-    /// Plans of `graph`.
+    source: Source,
+    /// Plans of its graph.
     plans: LruCache<PlanKey, Arc<Plan>>,
     variables: Vec<Tensor>,
     /// Shared by all runs that bring none of their own. It only grows.
@@ -69,22 +68,25 @@ impl Runner {
         };
         let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
         let segments = Arc::new(Segments::of(&graph));
+        let is_dynamic = !graph.dim_names().is_empty() || segments.segments.len() > 1;
         let state = Mutex::new(State {
             variables: graph.variables().iter().map(upload).collect::<Result<_>>()?,
             workspace: new_workspace(&device, 0)?,
             plans: LruCache::sparse(options.cached_plans),
-            graph: Arc::new(graph),
+            source: Source {
+                twins: Arc::new(Twins::of(&graph, &segments)),
+                planner: Arc::new(Planner::new(options.reuse, is_dynamic)),
+                graph: Arc::new(graph),
+                segments,
+                runner_id: if options.is_internal {
+                    0
+                } else {
+                    NEXT_ID.fetch_add(1, Ordering::Relaxed)
+                },
+            },
         });
-        let id = if options.is_internal { 0 } else { NEXT_ID.fetch_add(1, Ordering::Relaxed) };
-        Ok(Arc::new(Self {
-            device,
-            id,
-            options,
-            weights,
-            segments,
-            state,
-            stats: Stats::default(),
-        }))
+        let id = lock(&state).source.runner_id;
+        Ok(Arc::new(Self { device, id, options, weights, state, stats: Stats::default() }))
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -106,7 +108,7 @@ impl Runner {
     }
 
     pub fn graph(&self) -> Arc<Graph> {
-        lock(&self.state).graph.clone()
+        lock(&self.state).source.graph.clone()
     }
 
     pub fn stats(&self) -> &Stats {
@@ -117,19 +119,20 @@ impl Runner {
         lock(&self.state).plans.len()
     }
 
+    /// Whether setup would give this plan. It then counts as the latest used.
+    pub(crate) fn is_cached(&self, plan: &Plan) -> bool {
+        lock(&self.state).plans.get(&plan.key).is_some_and(|known| std::ptr::eq(&**known, plan))
+    }
+
     /// The plan for these inputs, in the graph's order, and for the variables as they are now.
     pub fn setup<'a>(&self, inputs: impl IntoIterator<Item = &'a TensorDesc>) -> Result<Arc<Plan>> {
         let start = Instant::now();
         let state = lock(&self.state);
         let given = inputs.into_iter().map(|desc| -> &TensorDesc { desc });
-        let dim_lengths = (state.graph)
+        let dim_lengths = (state.source.graph)
             .bind_dims(given.chain(state.variables.iter().map(Tensor::desc)))
-            .map_err(|error| error.within(format_args!("graph {:?}", state.graph.name())))?;
-        let source = Source {
-            graph: state.graph.clone(),
-            segments: self.segments.clone(),
-            runner_id: self.id,
-        };
+            .map_err(|error| error.within(format_args!("graph {:?}", state.source.graph.name())))?;
+        let source = state.source.clone();
         self.cached_plan(state, start, source, 0, dim_lengths, Shapes::new)
     }
 
@@ -158,7 +161,7 @@ impl Runner {
         shapes: impl FnOnce(&Graph, &[usize]) -> Result<Shapes>,
     ) -> Result<Arc<Plan>> {
         // A plan from before a change of parameters goes on with the old graph, uncached.
-        if Arc::ptr_eq(&state.graph, &source.graph)
+        if Arc::ptr_eq(&state.source.graph, &source.graph)
             && let Some(plan) = state.plans.get(&key)
         {
             self.stats.cache_hits.add_one();
@@ -171,7 +174,7 @@ impl Runner {
         let plan =
             Arc::new(Plan::new(source, segment, key.clone(), shapes, &self.device, self.options)?);
         let mut state = lock(&self.state);
-        let is_current = Arc::ptr_eq(&state.graph, &plan.graph);
+        let is_current = Arc::ptr_eq(&state.source.graph, &plan.graph);
         if is_current && state.plans.push(key, plan.clone()).is_some() {
             self.stats.cache_evictions.add_one();
         }
@@ -188,8 +191,9 @@ impl Runner {
             ensure!(node < graph.nodes().len(), "the node was added after this runner was made");
             let changed = Arc::new(graph.with_params(node, changes.clone(), self.id)?);
             let mut state = lock(&self.state);
-            if Arc::ptr_eq(&state.graph, &graph) {
-                state.graph = changed;
+            if Arc::ptr_eq(&state.source.graph, &graph) {
+                state.source.twins = Arc::new(Twins::of(&changed, &state.source.segments));
+                state.source.graph = changed;
                 let _old = std::mem::replace(
                     &mut state.plans,
                     LruCache::sparse(self.options.cached_plans),

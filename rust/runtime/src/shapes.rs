@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ar_core::graph::{Segments, ValueId};
+use ar_core::graph::ValueId;
 use ar_core::program::Region;
 use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, TensorDesc, ensure};
 use serde_json::Value as Json;
+
+use crate::plan::Source;
 
 /// No parameter is longer: a slice has three numbers for each of eight axes.
 const MAX_PARAMETER_ELEMENTS: usize = 64;
@@ -73,20 +75,32 @@ impl Shapes {
         }
     }
 
+    /// Returns, for each of the segment's nodes, an earlier one that is exactly like it, if one is known.
     pub fn add_segment(
         &mut self,
-        graph: &Graph,
-        segments: &Segments,
+        source: &Source,
         index: usize,
-        id: u64,
         evaluate: Evaluate,
-    ) -> Result<()> {
-        for &node in &segments.segments[index].nodes {
+    ) -> Result<Vec<Option<usize>>> {
+        let Source { graph, segments, twins, runner_id, .. } = source;
+        let nodes = &segments.segments[index].nodes;
+        let mut alike = Vec::with_capacity(nodes.len());
+        for &node in nodes {
             let evaluate = segments.placements[node].on_host.then_some(evaluate);
-            self.add_node(graph, node, evaluate)
-                .map_err(|error: Error| error.within(graph.label(node, id)))?;
+            let twin = twins.earlier(graph, node, &self.descs).filter(|_| evaluate.is_none());
+            alike.push(twin);
+            if let Some(twin) = twin {
+                for (&own, &theirs) in
+                    graph.nodes()[node].outputs.iter().zip(&graph.nodes()[twin].outputs)
+                {
+                    self.descs[own] = self.descs[theirs];
+                }
+            } else {
+                self.add_node(graph, node, evaluate)
+                    .map_err(|error: Error| error.within(graph.label(node, *runner_id)))?;
+            }
         }
-        Ok(())
+        Ok(alike)
     }
 
     fn add_node(&mut self, graph: &Graph, index: usize, evaluate: Option<Evaluate>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Collects a node's calls and temporaries, with the small steps that decompositions share.
 
+use std::sync::Arc;
+
 use ar_acl_sys::{Operator, aclrtMemcpyKind};
 use ar_core::device::{Lowering, Operand, TaskSpec};
 use ar_core::{DType, Error, Op, Result, TensorDesc};
@@ -109,7 +111,7 @@ impl<'a> Builder<'a> {
             outputs,
             scratch,
             custom: None,
-            kernel: Box::new(kernel),
+            kernel: Arc::new(kernel),
         });
     }
 
@@ -120,7 +122,7 @@ impl<'a> Builder<'a> {
     pub fn check_values(&mut self, op: &Op, inputs: &[TensorDesc]) {
         let ports = op.checked_inputs(inputs);
         if !ports.is_empty() {
-            let check = Check { op: op.clone(), inputs: inputs.to_vec(), offsets: Vec::new() };
+            let check = Check { op: op.clone(), inputs: inputs.to_vec() };
             let read = ports.iter().copied().map(Operand::Input).collect();
             self.push("MemcpyAsync", read, SmallVec::new(), 0, NpuKernel::Check(check));
         }

@@ -24,7 +24,7 @@ pub(super) fn lower(
     let find = |function| DeviceFunction::find(cx, function, op.type_name());
     let functions = task.functions.iter().map(find).collect::<Result<_>>()?;
     let kernel = NpuKernel::Custom { task: task.clone(), functions };
-    Ok(Lowering::of_custom(op, ports, task, Box::new(kernel)))
+    Ok(Lowering::of_custom(op, ports, task, Arc::new(kernel)))
 }
 
 pub(super) fn trans_data(

@@ -7,9 +7,11 @@ mod build;
 mod names;
 mod segments;
 mod shapes;
+mod twins;
 
 pub use names::folder_name;
 pub use segments::{Placement, Segment, Segments};
+pub use twins::Twins;
 
 use std::collections::HashSet;
 use std::fmt;

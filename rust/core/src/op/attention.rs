@@ -16,7 +16,7 @@ fn length(value: &Signature, axis: usize) -> usize {
 
 /// Rotates each head of `query` and `key`. The optional last input is ATB's sequence lengths,
 /// which do not affect the result.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
     /// Whether adjacent elements pair up, instead of the two halves of a head.
     pub interleaved: bool,
@@ -62,7 +62,7 @@ impl Operator for Rope {
 }
 
 /// Stores each token's key and value in its cache slot. A negative slot is skipped.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ReshapeAndCache {}
 
 impl Operator for ReshapeAndCache {
@@ -116,7 +116,7 @@ impl Operator for ReshapeAndCache {
 }
 
 /// Each token attends to the first `context_lens[token]` positions of its blocks.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PagedAttention {
     /// `None` is one over the square root of the head size.
     pub scale: Option<f64>,

@@ -76,6 +76,13 @@ impl Custom {
     }
 }
 
+/// No two are equal, since only their own code knows what they do.
+impl PartialEq for Custom {
+    fn eq(&self, _: &Self) -> bool {
+        false
+    }
+}
+
 impl Operator for Custom {
     fn type_name(&self) -> &'static str {
         self.name
@@ -98,7 +105,7 @@ impl Operator for Custom {
 
 /// The second half of the node before it, whose outputs were the shapes of its results. Those
 /// are known by now, so this copies the results to where the plan wants them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collect {
     pub name: String,
     pub dtypes: Vec<DType>,
@@ -149,7 +156,7 @@ impl Operator for Collect {
 }
 
 /// The same values in another storage format. One of the two is ND.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TransData {
     pub source: Format,
     pub target: Format,
@@ -206,7 +213,7 @@ impl Direction {
 }
 
 /// Copies the source, the last input, into a new tensor or to the front of a variable.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Memcpy {
     pub direction: Direction,
     pub into_variable: bool,

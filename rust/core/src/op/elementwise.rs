@@ -35,7 +35,7 @@ pub enum UnaryFn {
     LogicalNot,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unary {
     pub function: UnaryFn,
 }
@@ -133,7 +133,7 @@ impl BinaryFn {
 }
 
 /// Two operands of one dtype, with broadcasting.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binary {
     pub function: BinaryFn,
 }
@@ -207,7 +207,7 @@ impl Operator for Binary {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cast {
     pub dtype: DType,
 }
@@ -228,7 +228,7 @@ impl Operator for Cast {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Where {}
 
 impl Operator for Where {

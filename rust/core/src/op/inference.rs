@@ -10,7 +10,7 @@ use tinyvec::ArrayVec;
 use crate::{DType, Dim, Dims, Error, MAX_RANK, Result, Signature, bail, ensure};
 
 /// An axis length as users write it: a number or the name of a dynamic dimension.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected an integer or the name of a dimension")]
 pub enum DimSpec {
     Length(i64),
@@ -18,7 +18,7 @@ pub enum DimSpec {
 }
 
 /// One axis or several. Negative ones count from the end.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected an axis or a sequence of axes")]
 pub enum Axes {
     One(i64),

@@ -7,7 +7,7 @@ use super::{DumpForm, Inference, Operator, Outputs};
 use crate::{DType, Result, Signature, bail, ensure};
 
 /// `input @ weight + bias`, with broadcast batch axes and an optional bias.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MatMul {
     /// Whether the weight is stored as `[n, k]`.
     pub transpose_b: bool,

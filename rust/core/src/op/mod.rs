@@ -98,7 +98,7 @@ impl DumpForm {
 macro_rules! operators {
     ($($name:ident),+ $(,)?) => {
         /// An operator with its parameters. In JSON, `{"op": "Softmax", "axis": -1}`.
-        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(tag = "op")]
         pub enum Op {
             $($name($name),)+

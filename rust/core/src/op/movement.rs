@@ -8,7 +8,7 @@ use super::inference::{axes, first_outside, has_dtype, indices, same, same_dims}
 use super::{Axes, DimSpec, DumpForm, Inference, Operator, Outputs, axis_index};
 use crate::{Dim, Error, Result, Shape, Signature, TensorDesc, bail, ensure, shape_from};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Duplicate {}
 
 impl Operator for Duplicate {
@@ -23,7 +23,7 @@ impl Operator for Duplicate {
 }
 
 /// Overwrites a variable.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assign {}
 
 impl Operator for Assign {
@@ -56,7 +56,7 @@ pub(super) fn check_indices(inputs: &[TensorDesc], axis: i64, indices: &[u8]) ->
 }
 
 /// Overwrites the given positions along one axis of a variable.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct IndexCopy {
     pub axis: i64,
 }
@@ -93,7 +93,7 @@ impl Operator for IndexCopy {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transpose {
     /// `None` reverses the axes.
     pub axes: Option<Axes>,
@@ -127,7 +127,7 @@ impl Operator for Transpose {
 }
 
 /// What to take along one axis, by Python's rules.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected an index or [start, stop, step]")]
 pub enum AxisSlice {
     /// One position, which must exist. The axis stays, with length 1.
@@ -169,7 +169,7 @@ impl AxisSlice {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     /// One for each axis.
     pub slices: Vec<AxisSlice>,
@@ -210,7 +210,7 @@ impl Operator for Slice {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BroadcastTo {
     pub shape: Vec<DimSpec>,
 }
@@ -233,7 +233,7 @@ impl Operator for BroadcastTo {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Concat {
     pub axis: i64,
 }
@@ -271,7 +271,7 @@ impl Operator for Concat {
 }
 
 /// NumPy's `take`: negative indices count from the end, and others out of range are an error.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gather {
     pub axis: i64,
 }

@@ -14,7 +14,7 @@ fn int64_list(length: usize) -> Outputs {
 }
 
 /// A tensor's shape, as a tensor.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ShapeOf {}
 
 impl Operator for ShapeOf {
@@ -29,7 +29,7 @@ impl Operator for ShapeOf {
 }
 
 /// `0, 1, ..., count - 1`. A negative count gives nothing.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Arange {
     pub count: i64,
 }
@@ -45,7 +45,7 @@ impl Operator for Arange {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CumSum {
     pub axis: i64,
 }
@@ -71,7 +71,7 @@ impl Operator for CumSum {
 
 /// The largest or smallest elements in order, and their positions. NaN is the largest of all, and
 /// equal elements keep their order.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TopK {
     /// `None` takes them all.
     pub k: Option<usize>,
@@ -115,7 +115,7 @@ fn check_along(x: &Signature, index: &Signature, axis: i64) -> Result<()> {
 }
 
 /// `out[i, j] = x[indices[i, j], j]`, for axis 0.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TakeAlong {
     pub axis: i64,
 }
@@ -153,7 +153,7 @@ pub enum Merge {
 }
 
 /// A copy of `x` in which `out[indices[i, j], j] = updates[i, j]`, for axis 0.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scatter {
     pub axis: i64,
     /// How an update joins what is there. `None` replaces it.

@@ -35,7 +35,7 @@ pub enum ReduceFn {
     All,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reduce {
     pub function: ReduceFn,
     /// `None` reduces every axis.
@@ -105,7 +105,7 @@ pub enum ArgReduceFn {
 }
 
 /// The index of the first largest or smallest element. A NaN wins, as in NumPy.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ArgReduce {
     pub function: ArgReduceFn,
     /// `None` indexes the flattened tensor.
@@ -140,7 +140,7 @@ impl Operator for ArgReduce {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Softmax {
     pub axis: i64,
 }
@@ -177,7 +177,7 @@ fn infer_norm(x: &Signature, weights: &[(&str, &Signature)], eps: f64) -> Result
     Ok(smallvec![*x])
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RmsNorm {
     pub eps: f64,
 }
@@ -211,7 +211,7 @@ impl Operator for RmsNorm {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LayerNorm {
     pub eps: f64,
 }

@@ -40,7 +40,7 @@ impl Count {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reshape {
     /// One length may be -1.
     pub shape: Vec<DimSpec>,
@@ -71,7 +71,7 @@ impl Operator for Reshape {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExpandDims {
     pub axis: Axes,
 }
@@ -98,7 +98,7 @@ impl Operator for ExpandDims {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Squeeze {
     pub axis: Axes,
 }

@@ -42,7 +42,7 @@ pub(super) fn lower(
     };
     let kernel =
         CpuKernel { body: Box::new(body), cost, needs_run: matches!(task.body, Body::Driven(_)) };
-    Ok(Lowering::of_custom(op, [inputs.len(), outputs.len()], task, Box::new(kernel)))
+    Ok(Lowering::of_custom(op, [inputs.len(), outputs.len()], task, Arc::new(kernel)))
 }
 
 fn run_blocks(

@@ -44,6 +44,8 @@ mod movement;
 mod ordering;
 mod reduction;
 
+use std::sync::Arc;
+
 use ar_core::device::{Lowering, Operand, TaskSpec};
 use ar_core::op::Collect;
 use ar_core::{Op, Result, TensorDesc};
@@ -111,5 +113,5 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
 
 fn task(type_name: &'static str, input: Operand, output: Operand, kernel: CpuKernel) -> TaskSpec {
     let (inputs, outputs) = ([input].into_iter().collect(), [output].into());
-    TaskSpec { type_name, inputs, outputs, scratch: 0, custom: None, kernel: Box::new(kernel) }
+    TaskSpec { type_name, inputs, outputs, scratch: 0, custom: None, kernel: Arc::new(kernel) }
 }

@@ -1,5 +1,6 @@
 //! Gives buffers offsets so that two share bytes only if their lives are apart.
 
+mod exact;
 mod search;
 mod slots;
 
@@ -61,7 +62,9 @@ impl Lifetimes {
         let by_start = self.by_start();
         let mut best = self.packing(slots::assign(self, &by_start), self.lower_bound(&by_start));
         if best.size > best.lower_bound {
-            search::improve(self, &by_start, &mut best, deadline);
+            let exact_until = deadline.filter(|_| exact::suits(self));
+            search::improve(self, &by_start, &mut best, deadline.xor(exact_until));
+            exact_until.inspect(|&until| exact::improve(self, &by_start, &mut best, until));
         }
         best
     }
