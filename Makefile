@@ -40,7 +40,7 @@ demo: build
 
 lint: build
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --all-features -- -D warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -48,19 +48,20 @@ lint: build
 
 test: lint sim
 	cargo test --locked
+	cargo test --locked --lib --package ar-cpu --package ar-runtime --features shuttle schedules
 	$(BIN)/pytest
 
 bench: build sim
-	cargo bench --locked
+	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python benches/run.py
 
-# Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
+# Needs `cargo install --locked cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/.ready
 	$(BIN)/python rust/fuzz/seed.py build/corpus
-	for target in binfile ge_file ext_info tree; do \
-		RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir rust/fuzz --target-dir build/fuzz $$target \
-			build/corpus/$$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; done
+	cd rust/fuzz && for target in binfile ge_file ext_info tree; do \
+		RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir . --target-dir ../../build/fuzz $$target \
+			../../build/corpus/$$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; done
 
 format: $(VENV)/.ready
 	cargo fmt

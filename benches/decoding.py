@@ -37,7 +37,9 @@ def write_gguf(path, dtype):
     for name, weight in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
         if count := heads.get(name.split(".")[-2]):
             # llama.cpp rotates neighbours, not halves.
-            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            weight = (
+                weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            )
         own_name = names.get_name(name, try_suffixes=(".weight",))
         if weight.ndim == 1 or dtype == "float32":
             writer.add_tensor(own_name, weight.astype("float32"))

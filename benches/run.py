@@ -11,6 +11,7 @@ BENCHMARKS = [
     "kernel_launch",
     "saving",
     "observing",
+    "packing",
     "decoding",
     "encoding",
     "launching",

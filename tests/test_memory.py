@@ -1,5 +1,6 @@
 import csv
 import itertools
+import random
 
 import ascend_runner as ar
 import pytest
@@ -51,6 +52,36 @@ def test_two_small_buffers_take_the_place_of_a_large_one():
     assert height(buffers, ar.memory.pack(buffers, seconds=5)) == 8
 
 
+def smallest_height(buffers):
+    """Some order of dropping the buffers gives the best packing."""
+    best = sum(size for *_, size in buffers)
+    for order in itertools.permutations(buffers):
+        tops = []
+        for lower, upper, size in order:
+            floor = max((top for lo, up, top in tops if lo < upper and lower < up), default=0)
+            tops.append((lower, upper, floor + size))
+        best = min(best, max(top for *_, top in tops))
+    return best
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 5)] * 3), min_size=1, max_size=6))
+def test_a_patient_search_finds_the_best_packing(lives):
+    buffers = [(lower, lower + length, size) for lower, length, size in lives]
+    assert height(buffers, ar.memory.pack(buffers, seconds=60)) == smallest_height(buffers)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rectangle_that_was_cut_up_is_put_together_again(seed):
+    rng, pieces = random.Random(seed), [(0, 1000, 1000)]
+    while len(pieces) < 120:
+        lower, upper, size = pieces.pop(rng.randrange(len(pieces)))
+        when, part = rng.randint(lower, upper), rng.randint(0, size)
+        by_time = [(lower, when, size), (when, upper, size)]
+        halves = rng.choice([by_time, [(lower, upper, part), (lower, upper, size - part)]])
+        pieces += [half for half in halves if half[0] < half[1] and half[2]]
+    assert height(pieces, ar.memory.pack(pieces, seconds=60)) == 1000
+
+
 def test_hard_cases_beat_the_greedy_packer(shared):
     cases = sorted((shared / "samples/minimalloc").glob("*.csv"))
     assert cases
@@ -58,4 +89,4 @@ def test_hard_cases_beat_the_greedy_packer(shared):
         rows = csv.DictReader(path.read_text().splitlines())
         buffers = [(int(row["lower"]), int(row["upper"]), int(row["size"])) for row in rows]
         bound = max(sum(s for lo, up, s in buffers if lo <= t < up) for t, _, _ in buffers)
-        assert height(buffers, ar.memory.pack(buffers)) < 1.29 * bound, path.name
+        assert height(buffers, ar.memory.pack(buffers)) <= 1.2 * bound, path.name

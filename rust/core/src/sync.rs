@@ -1,11 +1,19 @@
 //! Thin layers over the standard locks, which keep no process-wide state for a `fork` to break.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+#[cfg(not(feature = "shuttle"))]
+use std::sync as scheduled;
+use std::sync::PoisonError;
 use std::time::Duration;
 
+use scheduled::atomic::{AtomicUsize, Ordering};
+use scheduled::{Condvar, Mutex, MutexGuard};
+#[cfg(feature = "shuttle")]
+pub use shuttle;
+#[cfg(feature = "shuttle")]
+use shuttle::sync as scheduled;
+
 /// Locks without regard to poisoning: our critical sections leave their data whole at every step.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -23,7 +31,7 @@ impl<T> Monitor<T> {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        lock(&self.value)
+        self.value.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Locks once `ready` holds, or once `timeout` has passed.

@@ -6,6 +6,8 @@ mod kernel;
 mod library;
 mod lower;
 mod run;
+#[cfg(all(test, feature = "shuttle"))]
+mod schedules;
 mod threads;
 
 pub use evaluate::evaluate;

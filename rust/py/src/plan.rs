@@ -193,6 +193,11 @@ impl Plan {
         Ok(py.detach(|| self.plan.verify(wait))?)
     }
 
+    /// For judging another solver's plan.
+    fn _accepts_offsets(&self, offsets: Vec<usize>) -> bool {
+        self.plan.accepts_offsets(&offsets)
+    }
+
     /// Check the tensors and resolve their addresses, launching nothing. Input arrays are copied.
     #[pyo3(signature = (inputs=None, /, *, outputs=None, workspace=None, **named))]
     fn bind<'py>(

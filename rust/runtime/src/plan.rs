@@ -344,6 +344,23 @@ impl Plan {
         }
     }
 
+    /// Whether the verifier would accept the intermediates at these offsets, in order of first use.
+    pub fn accepts_offsets(&self, offsets: &[usize]) -> bool {
+        let (mut program, mut given) = (Program::clone(&self.program), offsets.iter());
+        let (start, mut placed) =
+            (self.layout.workspace_size - self.layout.intermediate_size, BTreeMap::new());
+        program.regions[0].1 = usize::MAX;
+        for arg in
+            program.args.iter_mut().filter(|x| x.region == 0 && x.buffer.is_some() && x.len > 0)
+        {
+            let Some(offset) = *placed.entry(arg.buffer).or_insert_with(|| given.next()) else {
+                return false;
+            };
+            arg.offset = start.saturating_add(*offset);
+        }
+        ar_plan::verify(&program).is_ok()
+    }
+
     /// Runs the verifier, perhaps as if task `.0` did not wait for task `.1`.
     pub fn verify(&self, without_wait: Option<(usize, usize)>) -> Result<()> {
         let mut program = self.program.clone();

@@ -1,9 +1,9 @@
 //! The patient packer: a backtracking search for a packing within a capacity, on one lane.
 //!
 //! Any packing can be let fall until each buffer rests on another or on the ground. So the search
-//! builds upwards: it takes a buffer that has none left below it, and either lays it down or rules
-//! that it rests on one that is yet to come. Time is cut into *sections*, in which nothing begins or
-//! ends. The search works where it has failed most, and starts afresh now and then.
+//! builds upwards: it takes a buffer that can lie lowest, and either lays it down or rules that it
+//! rests on one that is yet to come. Time is cut into *sections*, in which nothing begins or ends.
+//! The search often starts afresh, with the buffers of the sections that overflowed most going first.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -15,7 +15,14 @@ use super::{Lifetimes, Packing};
 
 /// Each step of the search is at least linear in the buffers, and it nests once for each.
 const MAX_BUFFERS: usize = 2000;
-const STEPS_PER_BUFFER: usize = 4;
+/// The steps of successive attempts, for each buffer. Many short ones do better than a long one.
+const EFFORTS: [usize; 7] = [2, 2, 4, 2, 2, 4, 8];
+/// The most that size, length, blame and chance weigh in a buffer's rank. Problems differ in
+/// which mixture suits them, so each attempt draws one.
+const WEIGHTS: [[f32; 4]; 4] = [BY_BLAME, BY_BLAME, BY_BLAME, [2.0, 2.0, 1.0, 1.0]];
+const BY_BLAME: [f32; 4] = [0.3, 1.0, 10.0, 0.1];
+/// From one attempt to the next.
+const BLAME_KEPT: f32 = 0.9;
 
 #[derive(Clone)]
 struct Buffer {
@@ -25,8 +32,8 @@ struct Buffer {
     low: usize,
     /// Whether it may not lie at `low`.
     is_lifted: bool,
-    /// Which of the buffers that could go next is tried first.
-    rank: f32,
+    /// Of the buffers that can lie lowest, that of the least rank is tried first.
+    rank: usize,
 }
 
 impl Buffer {
@@ -47,10 +54,9 @@ struct Search {
     capacity: usize,
     steps_left: usize,
     deadline: Instant,
-    /// For each section: how much it has been to blame, the bytes to place, and the least offset.
+    /// For each section: how much it has been to blame, and the bytes to place in it.
     blame: Vec<f32>,
     load: Vec<usize>,
-    floor: Vec<usize>,
     by_offset: Vec<(usize, usize)>,
     random: Rng,
 }
@@ -100,7 +106,7 @@ impl Search {
     /// The buffer to decide on next, or `None` if a section cannot hold what is left for it.
     fn choose(&mut self, open: &[usize]) -> Option<usize> {
         self.find_offsets(open).then_some(())?;
-        let Self { buffers, capacity, blame, load, floor, by_offset, .. } = self;
+        let Self { buffers, capacity, blame, load, by_offset, .. } = self;
         let end = open.iter().map(|&x| buffers[x].sections.end).max()?;
         let all = buffers[open[0]].sections.start..end;
         load[all.clone()].fill(0);
@@ -117,27 +123,9 @@ impl Search {
                 full.for_each(|section| blame[section] += share);
                 return None;
             }
-            floor[sections.clone()].fill(offset);
         }
-        // The buffers that nothing can go under, and how many of them compete for each section.
-        by_offset.retain(|&(offset, index)| {
-            let Buffer { sections, is_lifted, .. } = &buffers[index];
-            !is_lifted && floor[sections.clone()].iter().all(|&floor| floor == offset)
-        });
-        let mut rivals = vec![0u32; all.len()];
-        for &(_, index) in by_offset.iter() {
-            buffers[index].sections.clone().for_each(|section| rivals[section - all.start] += 1);
-        }
-        let freedom = |&section: &usize| {
-            let slack = (*capacity - floor[section] - load[section]) as f32 / *capacity as f32;
-            let waste = if slack > 0.0 { 1.0 + 50.0 * slack } else { 0.0 };
-            (rivals[section - all.start] as f32 + waste - 0.9) / blame[section]
-        };
-        let contested = all.clone().filter(|section| rivals[section - all.start] > 0);
-        let section = contested.min_by(|a, b| freedom(a).total_cmp(&freedom(b)))?;
-        let rivals =
-            by_offset.iter().map(|x| x.1).filter(|&x| buffers[x].sections.contains(&section));
-        rivals.max_by(|&a, &b| buffers[a].rank.total_cmp(&buffers[b].rank))
+        let free = open.iter().copied().filter(|&x| !buffers[x].is_lifted);
+        free.min_by_key(|&x| (buffers[x].low, buffers[x].rank))
     }
 
     /// Packs buffers whose lives hang together. On success, their `low`s are their offsets.
@@ -176,23 +164,24 @@ impl Search {
 
     /// One attempt, with preferences of its own.
     fn attempt(&mut self, part: &[usize], capacity: usize, effort: usize) -> Outcome {
-        let [by_size, by_length, noise] = [2.0, 2.0, 0.5].map(|most| most * self.random.f32());
-        for &index in part {
+        let [by_size, by_length, by_blame, noise] =
+            WEIGHTS[self.random.usize(..WEIGHTS.len())].map(|most| most * self.random.f32());
+        let mut urgency = |index: usize| {
+            let Buffer { size, sections, .. } = &self.buffers[index];
+            let blame = self.blame[sections.clone()].iter().sum();
+            let [size, length, blame] = [*size as f32, sections.len() as f32, blame].map(f32::ln);
+            by_size * size + by_length * length + by_blame * blame + noise * self.random.f32()
+        };
+        let mut order: Vec<_> = part.iter().map(|&index| (urgency(index), index)).collect();
+        order.sort_by(|a, b| b.0.total_cmp(&a.0));
+        for (rank, (_, index)) in order.into_iter().enumerate() {
             let buffer = &mut self.buffers[index];
-            let [size, length] = [buffer.size, buffer.sections.len()].map(|x| (x as f32).ln());
-            buffer.rank = by_size * size + by_length * length + noise * self.random.f32();
-            (buffer.low, buffer.is_lifted) = (0, false);
+            (buffer.rank, buffer.low, buffer.is_lifted) = (rank, 0, false);
         }
-        self.blame.iter_mut().for_each(|blame| *blame = 1.0 + (*blame - 1.0) * 0.5);
-        (self.capacity, self.steps_left) = (capacity, effort * STEPS_PER_BUFFER * part.len());
+        self.blame.iter_mut().for_each(|blame| *blame = 1.0 + (*blame - 1.0) * BLAME_KEPT);
+        (self.capacity, self.steps_left) = (capacity, effort * part.len().max(100));
         self.pack(part)
     }
-}
-
-/// Luby's sequence, 1, 1, 2, 1, 1, 2, 4, ..., from `index` 1.
-fn luby(index: usize) -> usize {
-    let whole = (index + 1).next_power_of_two();
-    if whole == index + 1 { whole / 2 } else { luby(index + 1 - whole / 2) }
 }
 
 pub(super) fn suits(lifetimes: &Lifetimes) -> bool {
@@ -215,7 +204,7 @@ pub(super) fn improve(
     let buffer = |&index: &usize| {
         let life = lifetimes.lives[index];
         let sections = before(&starts, life.start)..before(&starts, lifetimes.ends[index]);
-        Buffer { size: life.size, sections, low: 0, is_lifted: false, rank: 0.0 }
+        Buffer { size: life.size, sections, low: 0, is_lifted: false, rank: 0 }
     };
     let mut search = Search {
         buffers: by_start.iter().map(buffer).collect(),
@@ -224,13 +213,12 @@ pub(super) fn improve(
         deadline,
         blame: vec![1.0; starts.len()],
         load: vec![0; starts.len()],
-        floor: vec![0; starts.len()],
         by_offset: Vec::new(),
         random: Rng::with_seed(0),
     };
     let all: Vec<_> = (0..by_start.len()).collect();
     let (parts, mut least) = (independent(&search.buffers, &all), best.lower_bound);
-    for round in (2..).take_while(|_| Instant::now() < deadline) {
+    for round in (0..).take_while(|_| Instant::now() < deadline) {
         let top = |&x: &usize| best.offsets[by_start[x]] + search.buffers[x].size;
         let highest =
             parts.iter().map(|part| (part.iter().map(top).max().unwrap_or(0), part)).max();
@@ -240,9 +228,9 @@ pub(super) fn improve(
             return;
         }
         // The tightest capacity prunes most, but may be out of reach.
-        let share = if round % 2 == 0 { 0.0 } else { search.random.f64().sqrt() };
+        let share = if round % 4 < 3 { 0.0 } else { search.random.f64().sqrt() };
         let capacity = least + ((size - 1 - least) as f64 * share) as usize;
-        match search.attempt(part, capacity, luby(round / 2)) {
+        match search.attempt(part, capacity, EFFORTS[round % EFFORTS.len()]) {
             Outcome::Packed => {
                 part.iter().for_each(|&x| best.offsets[by_start[x]] = search.buffers[x].low);
             }

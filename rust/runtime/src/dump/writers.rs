@@ -98,3 +98,30 @@ impl Writers {
         self.0.send((Box::new(job), lease)).expect("the writers outlive their queue");
     }
 }
+
+#[cfg(all(test, feature = "shuttle"))]
+mod schedules {
+    use ar_core::sync::shuttle::scheduler::RandomScheduler;
+    use ar_core::sync::shuttle::sync::mpsc;
+    use ar_core::sync::shuttle::{self, Runner, thread};
+
+    use super::*;
+
+    #[test]
+    fn streams_and_writers_keep_to_the_pool_and_never_stall() {
+        let scenario = || {
+            let staging = Arc::new(Staging::new(3 * JOB_BYTES));
+            let stream = |sizes: [usize; 4]| {
+                let (staging, (queue, jobs)) = (staging.clone(), mpsc::channel::<Lease>());
+                let copy = move || {
+                    sizes.iter().for_each(|n| queue.send(staging.lease(n * JOB_BYTES)).unwrap())
+                };
+                [thread::spawn(copy), thread::spawn(move || jobs.iter().for_each(drop))]
+            };
+            let threads = [[0, 3, 1, 2], [2, 2, 9, 0], [1, 1, 1, 3]].map(stream);
+            threads.into_iter().flatten().for_each(|thread| thread.join().unwrap());
+            assert_eq!(*staging.usage.lock(), (0, 3 * JOB_BYTES));
+        };
+        Runner::new(RandomScheduler::new_from_seed(0, 3000), shuttle::Config::new()).run(scenario);
+    }
+}

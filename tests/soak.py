@@ -1,0 +1,146 @@
+"""Eight threads share runners and ill-treat them: python soak.py DEVICE RUNS
+
+It fails on a wrong result or on memory that grows, and exits with work in flight.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ascend_runner as ar
+import numpy as np
+import simulator
+from ascend_runner import ops
+
+DEVICE, RUNS = sys.argv[1], int(sys.argv[2])
+THREADS, ROUNDS = 8, 10
+FAULTS = ("injected", "kernel failed", "device faulted", "507015")
+
+
+class Halve(ar.Operator):
+    def execute(self, inputs, outputs, workspace, tiling):
+        np.divide(inputs[0], 2, out=outputs[0])
+
+
+def on_streams(x):
+    with x.graph.stream(1):
+        side = x * x
+    with x.graph.stream(2):
+        other = -x
+    return side + other
+
+
+def runner_of(function):
+    g = ar.Graph()
+    picked = ops.take(g.input("x", "n", "float32"), g.input("at", "m", "int64"))
+    g.output("y", function(picked))
+    return ar.Runner(g, DEVICE, cache_size=16)
+
+
+CASES = [
+    (runner_of(lambda x: x + 1), lambda x: x + 1),
+    (runner_of(on_streams), lambda x: x * x - x),
+    (runner_of(lambda x: ops.compress(x > 0, x)), lambda x: x[x > 0]),
+    (runner_of(lambda x: Halve()(x) - 1), lambda x: x / 2 - 1),
+]
+
+
+def one_run(rng):
+    (runner, expected), action = CASES[rng.integers(len(CASES))], rng.integers(20)
+    x = rng.integers(-50, 50, rng.integers(1, 300)).astype("float32")
+    at = rng.integers(0, len(x), rng.choice([4, 4, 17, 200]))
+    wanted = expected(x[at])
+    if action == 0:
+        at[-1] = len(x)
+        try:
+            runner(x=x, at=at)
+        except ar.Error as error:
+            if "out of range" not in str(error):
+                raise
+            return
+        raise AssertionError("a bad index passed")
+    if action == 1 and DEVICE != "cpu" and rng.random() < 0.2:
+        simulator.fault_kernel(rng.integers(5))
+    if action == 2 and DEVICE != "cpu" and rng.random() < 0.2:
+        simulator.fail_call(rng.choice(["aclnnGatherV2", "aclrtMemcpyAsync", "aclrtRecordEvent"]))
+    if action > 10:
+        return np.testing.assert_array_equal(runner(x=x, at=at)["y"], wanted)
+    given = ar.tensor(x, DEVICE) if action % 2 else x
+    run = runner.setup(x=x, at=at).submit(x=given, at=at)
+    x.fill(np.nan)
+    del given
+    x.resize(1 << 12, refcheck=False)
+    del x, at
+    if action > 5:
+        y = run.wait()["y"]
+        np.testing.assert_array_equal(y.numpy() if isinstance(y, ar.Tensor) else y, wanted)
+
+
+def work(seed, runs):
+    rng, failed = np.random.default_rng(seed), 0
+    for _ in range(runs):
+        try:
+            one_run(rng)
+        except ar.Error as error:
+            if DEVICE == "cpu" or not any(fault in str(error) for fault in FAULTS):
+                raise
+            failed += 1
+    return failed
+
+
+def fork_and_run():
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        try:
+            g = ar.Graph()
+            g.output("y", on_streams(g.input("x", 1, "float32")))
+            os._exit(int(ar.Runner(g)(x=[3])["y"][0] != 6))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0, "a forked child failed"
+
+
+def interrupted(seed):
+    try:
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+        work(seed, 10**9)
+    except KeyboardInterrupt:
+        return
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def watches(turn, folder):
+    return ar.flight_recorder(folder, max_dumps=1) if turn % 2 else contextlib.nullcontext()
+
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sizes, failed, start = [], 0, time.perf_counter()
+for turn in range(ROUNDS):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        watches(turn, folder),
+        ThreadPoolExecutor(THREADS) as threads,
+    ):
+        jobs = [threads.submit(work, (turn, n), RUNS // ROUNDS // THREADS) for n in range(THREADS)]
+        fork_and_run()
+        interrupted(turn)
+        failed += sum(job.result() for job in jobs)
+    sizes.append(resident_megabytes())
+print(f"{RUNS} runs, {failed} failed as injected, {time.perf_counter() - start:.0f} s, MB: {sizes}")
+assert failed < RUNS / 5
+assert max(sizes[ROUNDS // 2 :]) <= max(sizes[: ROUNDS // 2]) + 8, "memory grows"
+assert DEVICE == "cpu" or not (violations := simulator.take_violations()), set(violations)
+for seed in range(THREADS):
+    threading.Thread(target=work, args=(seed, 10**9), daemon=True).start()
+time.sleep(0.05)
