@@ -22,6 +22,7 @@ from ascend_runner import ops
 DEVICE, RUNS = sys.argv[1], int(sys.argv[2])
 THREADS, ROUNDS = 8, 10
 FAULTS = ("injected", "kernel failed", "device faulted", "507015")
+faults_kernels = threading.Event()
 
 
 class Halve(ar.Operator):
@@ -66,7 +67,7 @@ def one_run(rng):
                 raise
             return
         raise AssertionError("a bad index passed")
-    if action == 1 and DEVICE != "cpu" and rng.random() < 0.2:
+    if action == 1 and faults_kernels.is_set() and rng.random() < 0.2:
         simulator.fault_kernel(rng.integers(5))
     if action == 2 and DEVICE != "cpu" and rng.random() < 0.2:
         simulator.fail_call(rng.choice(["aclnnGatherV2", "aclrtMemcpyAsync", "aclrtRecordEvent"]))
@@ -127,6 +128,8 @@ def watches(turn, folder):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sizes, failed, start = [], 0, time.perf_counter()
 for turn in range(ROUNDS):
+    if DEVICE != "cpu" and turn >= ROUNDS // 2 - 1:
+        faults_kernels.set()
     with (
         tempfile.TemporaryDirectory() as folder,
         watches(turn, folder),
@@ -136,11 +139,14 @@ for turn in range(ROUNDS):
         fork_and_run()
         interrupted(turn)
         failed += sum(job.result() for job in jobs)
+    for violation in [] if DEVICE == "cpu" else simulator.take_violations():
+        # A kernel that faults while it forces indices into range leaves them as anything.
+        assert faults_kernels.is_set(), violation
+        assert "index" in violation, violation
     sizes.append(resident_megabytes())
 print(f"{RUNS} runs, {failed} failed as injected, {time.perf_counter() - start:.0f} s, MB: {sizes}")
 assert failed < RUNS / 5
 assert max(sizes[ROUNDS // 2 :]) <= max(sizes[: ROUNDS // 2]) + 8, "memory grows"
-assert DEVICE == "cpu" or not (violations := simulator.take_violations()), set(violations)
 for seed in range(THREADS):
     threading.Thread(target=work, args=(seed, 10**9), daemon=True).start()
 time.sleep(0.05)

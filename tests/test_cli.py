@@ -50,6 +50,12 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     assert (done.returncode, "absent is not a folder; expected" in done.stderr) == (2, True)
 
 
-def test_importing_loads_no_optional_library():
-    loaded = run_python("import sys, ascend_runner.cli; print(*sys.modules)").split()
-    assert not {"huggingface_hub", "safetensors", "tokenizers", "torch", "ml_dtypes"} & set(loaded)
+def test_importing_and_help_load_no_optional_library():
+    code = """
+        import atexit, sys, ascend_runner.cli
+        atexit.register(lambda: print(*sys.modules))
+        ascend_runner.cli.main()
+    """
+    loaded = set(run_python(code, "--help").split())
+    optional = {"huggingface_hub", "safetensors", "tokenizers", "torch", "ml_dtypes", "onnx"}
+    assert ({"Usage:", "numpy"} <= loaded, optional & loaded) == (True, set())

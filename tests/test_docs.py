@@ -1,8 +1,10 @@
 import re
 from pathlib import Path
 
+import ascend_runner as ar
 import pytest
 from ascend_runner import ops
+from ascend_runner.cli import commands
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -23,3 +25,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_every_operator_is_listed():
     listed = re.findall(r"`(\w+)`", (ROOT / "docs/graphs.md").read_text())
     assert set(ops.__all__) <= set(listed)
+
+
+def test_every_name_and_command_is_in_the_reference():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert {*ar.__all__, *commands.commands} - set(re.findall(r"`(\w+)", page)) == {"__version__"}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for name, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+            assert (page.parent / name).exists(), (page, name)
+            title = heading and re.compile(f"^#+ {heading.replace('-', '.')}$", re.I | re.M)
+            assert not title or title.search((page.parent / name).read_text()), (page, heading)

@@ -1,6 +1,7 @@
 """`ls`, `show`, `convert`, and a dump as a Python object."""
 
 import json
+import os
 
 import ascend_runner as ar
 import ml_dtypes
@@ -147,3 +148,25 @@ def test_a_converted_reference_holds_the_data(tmp_path):
     assert (tmp_path / "a.bin").read_bytes() == binfile(-X)
     ar.convert(source, tmp_path / "b.bin", format="FRACTAL_NZ")
     np.testing.assert_equal(ar.load(tmp_path / "b.bin").logical(), -X)
+
+
+def test_a_ge_header_that_claims_a_terabyte(tmp_path):
+    whole = ge_file("add", 5, [], [np.ones(4, "float32")])
+    length, terabyte = int.from_bytes(whole[:8], "little"), b"\x80" * 5 + b"\x20"
+    # The output's own length, its type, its format, and its size.
+    output = b"\x0b\x08\x01\x10\x02\x30\x10"
+    longer = whole[8:].replace(output, b"\x10" + output[1:-1] + terabyte)
+    for claim, rest in (1 << 40, whole[8:]), (length + 5, longer):
+        path = write(tmp_path / "Add.add.1.2.5", claim.to_bytes(8, "little") + rest)
+        with pytest.raises(ar.Error, match="1099511627776"):
+            ar.load_op(path)
+
+
+def test_a_file_that_is_cut_short_while_it_is_being_read(tmp_path):
+    x = np.ones(1 << 20, "float32")
+    step = tree(tmp_path, {"0_AbsOperation": ([x], [x])})
+    dump, path = ar.open_dump(tmp_path), step / "0_AbsOperation/after/outtensor0.bin"
+    os.truncate(path, 1 << 20)
+    with pytest.raises(ar.Error, match=r"outtensor0\.bin"):
+        _ = dump[0].outputs[0].array
+    assert [bool(figures.error) for figures in dump.statistics()] == [False, True]

@@ -187,3 +187,17 @@ def test_empty_tensors(tmp_path):
     with ar.dump(tmp_path):
         ar.Runner(graph_of(function, X[:0], X[0]))(x0=X[:0], x1=X[0])
     assert not_ok(ar.replay(tmp_path)) == []
+
+
+def test_a_reproducer_of_version_2_opens(tmp_path):
+    record = {
+        "version": 2,
+        "op": "0/0_G/0_ElewiseOperation",
+        "type": "ElewiseOperation",
+        "reason": None,
+    }
+    write(tmp_path / "operator.json", json.dumps(record).encode())
+    write(tmp_path / "0_ElewiseOperation/op_param.json", b'{"elewiseType": 5}')
+    write(tmp_path / "0_ElewiseOperation/before/intensor0_x.bin", X)
+    write(tmp_path / "0_ElewiseOperation/after/outtensor0_output.bin", X)
+    assert_same(ar.Reproducer.load(tmp_path).run()[0], -X)

@@ -7,7 +7,7 @@ import pkgutil
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from .custom.specs import as_ports
 from .graph import Graph
 from .runner import Runner
 from .value import Value
+
+if TYPE_CHECKING:
+    from .replaying import ReplayedOperator
 
 _VERSION = 1
 _RECORD = "operator.json"
@@ -95,6 +98,11 @@ class Reproducer:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise Error(f"the reproducer's record is damaged: {error!r}") from None
         return list(Runner(graph, device)(inputs).values())
+
+    def check(
+        self, device: str = "cpu", operator: CustomOperator | str | None = None
+    ) -> ReplayedOperator:
+        raise Error("this reproducer holds no tensors to judge an output by; use run")
 
     def _graph(self, operator: CustomOperator | str | None) -> tuple[Graph, dict[str, Array]]:
         graph, arrays, values = Graph("Reproducer"), {}, []

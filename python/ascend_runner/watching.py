@@ -20,6 +20,8 @@ _MAX_DUMPS = 8
 
 @dataclass(frozen=True)
 class Incident:
+    """What a watch has caught."""
+
     kind: Literal["overflow", "nan", "fault"]
     op: str | None
     """The operator's name in the dump, unless the device named none or the dump failed."""
@@ -45,6 +47,8 @@ class Watch:
 
 
 class FlightRecorder(Watch):
+    """A watch that holds the last operators' tensors."""
+
     def write(self) -> int:
         """Dump the operators that are held and not on disk yet, and say how many those were."""
         return self._native.write()

@@ -27,6 +27,8 @@ PROMPT_CHUNK = 512
 
 @dataclass(frozen=True)
 class Generation:
+    """What `generate` made."""
+
     prompt_ids: list[int]
     token_ids: list[int]
     """The new tokens, without the end-of-text token."""

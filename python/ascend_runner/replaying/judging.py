@@ -49,6 +49,8 @@ class ReplayedTensor:
 
 @dataclass(frozen=True, slots=True)
 class ReplayedOperator:
+    """The verdict on one operator, which `op` names by its path in the dump."""
+
     op: str
     type: str
     verdict: str

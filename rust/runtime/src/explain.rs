@@ -7,7 +7,7 @@ use ar_core::{Op, TensorDesc};
 
 use crate::Plan;
 use crate::dump::Schedule;
-use crate::plan::TaskInfo;
+use crate::lowering::TaskInfo;
 
 impl Plan {
     /// GE's one-line description: `Add IN[DT_FLOAT ND[2],DT_FLOAT ND[]] OUT[DT_FLOAT ND[2]]`.

@@ -6,6 +6,7 @@ mod direct;
 pub mod dump;
 mod execution;
 mod explain;
+mod lowering;
 mod observe;
 mod plan;
 pub mod profile;

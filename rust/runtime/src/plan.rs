@@ -3,28 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use ar_core::device::{Device, Executable, Kernel, Lowering, Operand};
-use ar_core::graph::{Node, Segments, Twins, ValueId};
-use ar_core::program::{Program, Region, Role};
-use ar_core::task::{CustomTask, KernelLaunch};
-use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, Subject, TensorDesc};
-use ar_plan::{Layout, Planner, Workload};
+use ar_core::device::{Device, Executable};
+use ar_core::graph::{Segments, Twins, ValueId};
+use ar_core::program::{Program, Region};
+use ar_core::task::KernelLaunch;
+use ar_core::{DType, Error, Graph, HostBuffer, Result, TensorDesc};
+use ar_plan::{Layout, Planner};
 use smallvec::SmallVec;
 
 use crate::check::{self, CheckedProgram};
 use crate::dump::Schedule;
+use crate::lowering::{Lowered, TaskInfo};
 use crate::shapes::Shapes;
 use crate::{Options, Tensor};
-
-const TILING_ALIGNMENT: usize = 32;
-
-pub(crate) struct TaskInfo {
-    pub type_name: &'static str,
-    /// Inputs and then outputs, as indices into the plan's descriptors.
-    pub tensors: SmallVec<[usize; 4]>,
-    pub input_count: usize,
-    pub custom: Option<Arc<CustomTask>>,
-}
 
 /// The lengths of the named dimensions, then for each later segment the values fetched before it.
 pub(crate) type PlanKey = SmallVec<[usize; 4]>;
@@ -47,9 +38,7 @@ pub struct Plan {
     pub(crate) shapes: Shapes,
     /// What the runner's cache knows it by.
     pub(crate) key: PlanKey,
-    segments: Arc<Segments>,
-    twins: Arc<Twins>,
-    planner: Arc<Planner>,
+    pub(crate) source: Source,
     segment: usize,
     pub(crate) tasks: Vec<TaskInfo>,
     pub(crate) executable: Arc<dyn Executable>,
@@ -63,124 +52,6 @@ pub struct Plan {
     pub(crate) is_on_host: bool,
 }
 
-/// Collects the nodes' tasks.
-struct Lowered<'a> {
-    graph: &'a Graph,
-    descs: Vec<TensorDesc>,
-    workload: Workload,
-    tasks: Vec<TaskInfo>,
-    kernels: Vec<Kernel>,
-    /// For each buffer, the last task that lists it.
-    last_user: Vec<Option<usize>>,
-    tiling: Vec<u8>,
-}
-
-impl<'a> Lowered<'a> {
-    fn new(graph: &'a Graph, segments: &Segments, segment: usize, descs: Vec<TensorDesc>) -> Self {
-        let count = segments.segments[segment].nodes.len();
-        let mut workload = Workload::with_capacity(descs.len(), count);
-        for (index, (value, desc)) in graph.values().iter().zip(&descs).enumerate() {
-            let (made_in, kept_until) = (segments.made_in[index], segments.kept_until[index]);
-            let home = match value.home {
-                Some(Region::Input(_) | Region::Weight(_) | Region::Variable(_)) => value.home,
-                _ if made_in == segment => {
-                    value.home.or((kept_until > segment).then_some(Region::Kept(index)))
-                }
-                _ => (made_in < segment && segment <= kept_until).then_some(Region::Carried(index)),
-            };
-            workload.add_buffer(desc.bytes(), home);
-        }
-        Self {
-            graph,
-            descs,
-            workload,
-            tasks: Vec::with_capacity(count),
-            kernels: Vec::with_capacity(count),
-            last_user: Vec::new(),
-            tiling: Vec::new(),
-        }
-    }
-
-    fn add(&mut self, index: usize, node: &Node, lowering: &Lowering) -> Result<()> {
-        let first_temporary = self.descs.len();
-        for &desc in &lowering.temporaries {
-            self.workload.add_buffer(desc.bytes(), None);
-            self.descs.push(desc);
-        }
-        let tensor_of = |operand: &Operand| match *operand {
-            Operand::Input(port) => node.inputs[port],
-            Operand::Output(port) => node.outputs[port],
-            Operand::Temporary(number) => first_temporary + number,
-        };
-        let buffer_of =
-            |&tensor: &usize| self.graph.values().get(tensor).map_or(tensor, |v| v.storage);
-        let last = lowering.tasks.len() - 1;
-        for (number, task) in lowering.tasks.iter().enumerate() {
-            let tensors: SmallVec<_> =
-                task.inputs.iter().chain(&task.outputs).map(tensor_of).collect();
-            let input_count = task.inputs.len();
-            let role = |slot| if slot < input_count { Role::Input } else { Role::Output };
-            let mut uses: SmallVec<[_; 8]> = tensors
-                .iter()
-                .map(buffer_of)
-                .enumerate()
-                .map(|(i, buffer)| (role(i), buffer))
-                .collect();
-            let tiling = task.custom.as_ref().map_or(&[][..], |custom| &custom.tiling);
-            if !tiling.is_empty() {
-                let home = Region::Tiling(self.tiling.len());
-                uses.push((Role::Tiling, self.workload.add_buffer(tiling.len(), Some(home))));
-                self.descs.push(TensorDesc::new(DType::U8, &[tiling.len()])?);
-                self.tiling.extend(tiling);
-                self.tiling.resize(self.tiling.len().next_multiple_of(TILING_ALIGNMENT), 0);
-            }
-            // Observers read all of a node's tensors, and the graph's inputs at its first node.
-            // Planning for that always is what keeps a plan the same with dumping on and off.
-            let graph_inputs = if self.tasks.is_empty() { self.graph.inputs() } else { &[] };
-            let inputs = node.inputs.iter().enumerate().filter(|&(port, _)| {
-                (number == 0 || number == last)
-                    && task.inputs.get(port) != Some(&Operand::Input(port))
-            });
-            let observed =
-                inputs.map(|(_, value)| value).chain(graph_inputs.iter().map(|p| &p.value));
-            let observed = observed.chain(node.outputs.iter().filter(|_| number == last));
-            self.last_user.resize(self.descs.len(), None);
-            let this_task = Some(self.tasks.len());
-            uses.iter().for_each(|&(_, buffer)| self.last_user[buffer] = this_task);
-            for buffer in observed.map(buffer_of) {
-                if std::mem::replace(&mut self.last_user[buffer], this_task) != this_task {
-                    uses.push((Role::Observed, buffer));
-                }
-            }
-            self.workload.add_task(index, node.stream, task.scratch, uses);
-            self.tasks.push(TaskInfo {
-                type_name: task.type_name,
-                tensors,
-                input_count,
-                custom: task.custom.clone(),
-            });
-            self.kernels.push(task.kernel.clone());
-        }
-        Ok(())
-    }
-}
-
-/// Says what an operator that cannot be lowered was given, and keeps that for a reproducer.
-fn refused(
-    error: Error,
-    op: &Op,
-    inputs: &[TensorDesc],
-    dims: Vec<(String, usize)>,
-    device: &str,
-) -> Error {
-    let mut given = inputs.iter().map(TensorDesc::to_string).collect::<Vec<_>>().join(", ");
-    if !op.params().is_empty() {
-        given += &format!(" and {}", serde_json::Value::Object(op.params()));
-    }
-    let subject = Subject { op: op.clone(), inputs: inputs.to_vec(), dims, device: device.into() };
-    error.within(format_args!("given {given}")).about(subject)
-}
-
 impl Plan {
     pub(crate) fn new(
         source: Source,
@@ -192,44 +63,11 @@ impl Plan {
     ) -> Result<Self> {
         shapes.descs.truncate(source.graph.values().len());
         let alike = shapes.add_segment(&source, segment, options.evaluate)?;
-        let Source { graph, segments, twins, planner, runner_id } = source;
-        let mut lowered =
-            Lowered::new(&graph, &segments, segment, std::mem::take(&mut shapes.descs));
-        let mut updates = vec![false; graph.variables().len()];
-        // Those that later nodes copy, by node.
-        let mut lowerings = BTreeMap::new();
-        let mut is_copied = vec![false; graph.nodes().len()];
-        alike.iter().flatten().for_each(|&first| is_copied[first] = true);
-        let mut ports = Vec::new();
-        let nodes = segments.segments[segment].nodes.iter().zip(alike);
-        for (&index, twin) in nodes.filter(|&(&node, _)| segments.launches(&graph, node)) {
-            let node = &graph.nodes()[index];
-            if let Some(first) = twin {
-                lowered.add(index, node, &lowerings[&first])?;
-            } else {
-                ports.clear();
-                ports.extend(
-                    node.inputs.iter().chain(&node.outputs).map(|&value| lowered.descs[value]),
-                );
-                let (inputs, outputs) = ports.split_at(node.inputs.len());
-                let op = shapes.op(&graph, index);
-                let lowering = device.lower(op, inputs, outputs).map_err(|error| {
-                    let dims = graph.dim_names().iter().cloned().zip(shapes.dim_lengths.clone());
-                    refused(error, op, inputs, dims.collect(), device.name())
-                        .within(graph.label(index, runner_id))
-                })?;
-                lowered.add(index, node, &lowering)?;
-                lowerings.extend(is_copied[index].then_some((index, lowering)));
-            }
-            for &output in &node.outputs {
-                if let Some(Region::Variable(variable)) = graph.home(output) {
-                    updates[variable] = true;
-                }
-            }
-        }
-        let Lowered { descs, workload, tasks, kernels, mut tiling, .. } = lowered;
+        let Lowered { descs, workload, tasks, kernels, mut tiling, updates, .. } =
+            Lowered::of(&source, segment, &mut shapes, &alike, &**device)?;
+        let Source { graph, runner_id, planner, .. } = &source;
         shapes.descs = descs;
-        let (program, layout) = planner.plan(&workload, |node| graph.label(node, runner_id))?;
+        let (program, layout) = planner.plan(&workload, |node| graph.label(node, *runner_id))?;
         let program = Arc::new(program);
         tiling.resize(ar_plan::align(tiling.len())?, 0);
         let upload =
@@ -237,7 +75,7 @@ impl Plan {
         let executable = if options.check {
             let (descs, tasks) = (&shapes.descs, &tasks);
             let subject =
-                check::Subject { graph: &graph, runner_id, program: &program, descs, tasks };
+                check::Subject { graph, runner_id: *runner_id, program: &program, descs, tasks };
             Arc::new(CheckedProgram::new(&subject, device, kernels)?)
         } else {
             device.load(program.clone(), kernels, options.shortcuts)?
@@ -247,13 +85,11 @@ impl Plan {
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
             dump_schedule: Mutex::default(),
-            graph,
-            runner_id,
+            graph: graph.clone(),
+            runner_id: *runner_id,
+            source,
             shapes,
             key,
-            segments,
-            twins,
-            planner,
             segment,
             tasks,
             updates,
@@ -266,18 +102,8 @@ impl Plan {
         &self.graph
     }
 
-    pub(crate) fn source(&self) -> Source {
-        Source {
-            graph: self.graph.clone(),
-            segments: self.segments.clone(),
-            twins: self.twins.clone(),
-            planner: self.planner.clone(),
-            runner_id: self.runner_id,
-        }
-    }
-
     pub fn segments(&self) -> &Segments {
-        &self.segments
+        &self.source.segments
     }
 
     pub fn segment(&self) -> usize {
@@ -285,12 +111,12 @@ impl Plan {
     }
 
     pub fn is_last(&self) -> bool {
-        self.segment + 1 == self.segments.segments.len()
+        self.segment + 1 == self.source.segments.segments.len()
     }
 
     /// Whether the value's shape is known yet.
     pub fn knows(&self, value: ValueId) -> bool {
-        self.segments.made_in[value] <= self.segment
+        self.source.segments.made_in[value] <= self.segment
     }
 
     pub fn program(&self) -> &Program {
@@ -317,7 +143,7 @@ impl Plan {
 
     /// Whether [`crate::Runner::call`] may run it.
     pub fn is_callable(&self) -> bool {
-        self.segments.segments.len() == 1
+        self.source.segments.segments.len() == 1
             && self.updates.is_empty()
             && self.executable.as_call().is_some()
     }

@@ -148,7 +148,7 @@ impl Runner {
         let words = fetched.iter().flat_map(|(_, bytes)| bytes.as_chunks::<4>().0);
         key.extend(words.map(|&word| u32::from_ne_bytes(word) as usize));
         let shapes = |_: &Graph, _: &[usize]| Ok(plan.shapes.with_fetched(fetched));
-        self.cached_plan(lock(&self.state), start, plan.source(), segment, key, shapes)
+        self.cached_plan(lock(&self.state), start, plan.source.clone(), segment, key, shapes)
     }
 
     fn cached_plan(

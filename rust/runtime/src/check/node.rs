@@ -9,7 +9,7 @@ use ar_core::program::{Arg, Program, Region, Role, Task};
 use ar_core::{DType, Error, Graph, HostBuffer, Memory, Op, Result, TensorDesc};
 
 use super::Renumbered;
-use crate::plan::TaskInfo;
+use crate::lowering::TaskInfo;
 
 /// The parts of a plan that is being made.
 pub(crate) struct Subject<'a> {

@@ -4,6 +4,7 @@ mod alarm;
 mod observer;
 mod ring;
 mod run;
+mod segment;
 
 pub use alarm::Trigger;
 
