@@ -38,11 +38,11 @@ def on_streams(x):
     return side + other
 
 
-def runner_of(function):
+def runner_of(function, device=DEVICE):
     g = ar.Graph()
     picked = ops.take(g.input("x", "n", "float32"), g.input("at", "m", "int64"))
     g.output("y", function(picked))
-    return ar.Runner(g, DEVICE, cache_size=16)
+    return ar.Runner(g, device, cache_size=16)
 
 
 CASES = [
@@ -100,9 +100,8 @@ def fork_and_run():
     if (child := os.fork()) == 0:
         signal.alarm(20)
         try:
-            g = ar.Graph()
-            g.output("y", on_streams(g.input("x", 1, "float32")))
-            os._exit(int(ar.Runner(g)(x=[3])["y"][0] != 6))
+            runner = CASES[1][0] if DEVICE == "cpu" else runner_of(on_streams, "cpu")
+            os._exit(int(runner(x=[3], at=[0])["y"][0] != 6))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0, "a forked child failed"
@@ -136,7 +135,8 @@ for turn in range(ROUNDS):
         ThreadPoolExecutor(THREADS) as threads,
     ):
         jobs = [threads.submit(work, (turn, n), RUNS // ROUNDS // THREADS) for n in range(THREADS)]
-        fork_and_run()
+        for _ in range(10):
+            fork_and_run()
         interrupted(turn)
         failed += sum(job.result() for job in jobs)
     for violation in [] if DEVICE == "cpu" else simulator.take_violations():

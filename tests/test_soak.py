@@ -27,3 +27,28 @@ def test_memory_stays_flat_over_a_thousand_imports_through_dlpack():
         print(peaks[-1] - peaks[10])
     """
     assert int(run_python(code)) < 8
+
+
+def test_a_child_can_use_a_runner_that_other_threads_were_setting_up():
+    code = """
+        import itertools, os, signal, threading, numpy as np, ascend_runner as ar
+        g = ar.Graph()
+        y, one = g.input("x", "n", "float32"), g.variable("one", np.ones(1, "float32"))
+        for _ in range(300):
+            y = y + one
+        g.output("y", y)
+        runner, lengths = ar.Runner(g, cache_size=4), itertools.cycle(range(1, 300, 7))
+
+        def work():
+            while True:
+                runner(x=np.ones(next(lengths), "float32"))
+
+        for _ in range(8):
+            threading.Thread(target=work, daemon=True).start()
+        for _ in range(150):
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                os._exit(int(runner(x=[1])["y"][0] != 301))
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(code)

@@ -3,6 +3,7 @@
 pub mod device;
 mod dtype;
 mod error;
+mod fork_safe;
 mod format;
 pub mod graph;
 pub mod layout;
@@ -16,6 +17,7 @@ pub mod task;
 
 pub use dtype::DType;
 pub use error::{Cause, Error, ErrorKind, Result, Subject};
+pub use fork_safe::{ForkSafe, ForkSafeGuard};
 pub use format::Format;
 pub use graph::Graph;
 pub use memory::{HostBuffer, Memory};

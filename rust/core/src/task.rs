@@ -10,8 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use smallvec::SmallVec;
 
 use crate::device::Bound;
-use crate::sync::lock;
-use crate::{Error, Memory, Result};
+use crate::{Error, ForkSafe, Memory, Result};
 
 pub const ADDRESS_BYTES: usize = 8;
 
@@ -93,13 +92,13 @@ impl Function {
 /// A file of kernels, which the plans that use it load once between them.
 pub struct Binary {
     path: PathBuf,
-    loaded: Mutex<HashMap<usize, Weak<dyn Any + Send + Sync>>>,
+    loaded: ForkSafe<HashMap<usize, Weak<dyn Any + Send + Sync>>>,
 }
 
 impl Binary {
     /// `path` is absolute.
     pub fn new(path: PathBuf) -> Self {
-        Self { path, loaded: Mutex::default() }
+        Self { path, loaded: ForkSafe::default() }
     }
 
     pub fn path(&self) -> &Path {
@@ -112,7 +111,7 @@ impl Binary {
         owner: usize,
         load: impl FnOnce(&Path) -> Result<T>,
     ) -> Result<Arc<T>> {
-        let mut loaded = lock(&self.loaded);
+        let mut loaded = self.loaded.lock();
         loaded.retain(|_, handle| handle.strong_count() > 0);
         if let Some(handle) = loaded.get(&owner).and_then(|known| known.upgrade()?.downcast().ok())
         {

@@ -1,11 +1,10 @@
 //! Verified plans, kept for workloads that differ only within their tensors' padding.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ar_core::program::Program;
-use ar_core::sync::lock;
-use ar_core::{Error, Result};
+use ar_core::{Error, ForkSafe, Result};
 
 use crate::align::largest_in_slot;
 use crate::workload::{Buffer, Step};
@@ -20,7 +19,7 @@ struct Solved(Workload, Program, Layout);
 pub struct Planner {
     reuse: Reuse,
     /// The latest first. `None` if no other shapes will come.
-    solved: Option<Mutex<VecDeque<Arc<Solved>>>>,
+    solved: Option<ForkSafe<VecDeque<Arc<Solved>>>>,
 }
 
 impl Buffer {
@@ -70,7 +69,7 @@ impl Workload {
 
 impl Planner {
     pub fn new(reuse: Reuse, has_dynamic_shapes: bool) -> Self {
-        Self { reuse, solved: has_dynamic_shapes.then(Mutex::default) }
+        Self { reuse, solved: has_dynamic_shapes.then(ForkSafe::default) }
     }
 
     /// `name` calls a node by its name, should the verifier refuse the plan.
@@ -88,13 +87,13 @@ impl Planner {
             })
         };
         let Some(solved) = &self.solved else { return solve(workload) };
-        let known = lock(solved).iter().find(|known| workload.widens_to(&known.0)).cloned();
+        let known = solved.lock().iter().find(|known| workload.widens_to(&known.0)).cloned();
         let found = match known {
             Some(known) => known,
             None => {
                 let widened = workload.widened();
                 let (program, layout) = solve(&widened)?;
-                let (new, mut solved) = (Arc::new(Solved(widened, program, layout)), lock(solved));
+                let (new, mut solved) = (Arc::new(Solved(widened, program, layout)), solved.lock());
                 solved.truncate(REMEMBERED - 1);
                 solved.push_front(new.clone());
                 new

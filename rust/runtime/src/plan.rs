@@ -1,13 +1,13 @@
 //! Setup: from a graph and its shapes to an immutable plan. No device work happens here.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ar_core::device::{Device, Executable};
 use ar_core::graph::{Segments, Twins, ValueId};
 use ar_core::program::{Program, Region};
 use ar_core::task::KernelLaunch;
-use ar_core::{DType, Error, Graph, HostBuffer, Result, TensorDesc};
+use ar_core::{DType, Error, ForkSafe, Graph, HostBuffer, Result, TensorDesc};
 use ar_plan::{Layout, Planner};
 use smallvec::SmallVec;
 
@@ -44,7 +44,7 @@ pub struct Plan {
     pub(crate) executable: Arc<dyn Executable>,
     /// For each variable, whether a task writes it.
     pub(crate) updates: Vec<bool>,
-    pub(crate) dump_schedule: Mutex<Option<Arc<Schedule>>>,
+    pub(crate) dump_schedule: ForkSafe<Option<Arc<Schedule>>>,
     program: Arc<Program>,
     layout: Layout,
     /// The tasks' tiling bytes, if they have any.
@@ -84,7 +84,7 @@ impl Plan {
             executable,
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
-            dump_schedule: Mutex::default(),
+            dump_schedule: ForkSafe::default(),
             graph: graph.clone(),
             runner_id: *runner_id,
             source,

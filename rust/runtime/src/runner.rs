@@ -1,12 +1,11 @@
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use ar_core::device::{Device, Shortcuts};
 use ar_core::graph::{Segments, Stored, Twins, ValueId};
-use ar_core::sync::lock;
-use ar_core::{DType, Graph, HostBuffer, Result, TensorDesc, ensure};
+use ar_core::{DType, ForkSafe, ForkSafeGuard, Graph, HostBuffer, Result, TensorDesc, ensure};
 use ar_plan::{Planner, Reuse};
 use lru::LruCache;
 use serde_json::{Map, Value};
@@ -37,7 +36,7 @@ pub struct Runner {
     id: u64,
     pub(crate) options: Options,
     pub(crate) weights: Vec<Tensor>,
-    state: Mutex<State>,
+    state: ForkSafe<State>,
     stats: Stats,
 }
 
@@ -69,7 +68,7 @@ impl Runner {
         let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
         let segments = Arc::new(Segments::of(&graph));
         let is_dynamic = !graph.dim_names().is_empty() || segments.segments.len() > 1;
-        let state = Mutex::new(State {
+        let state = ForkSafe::new(State {
             variables: graph.variables().iter().map(upload).collect::<Result<_>>()?,
             workspace: new_workspace(&device, 0)?,
             plans: LruCache::sparse(options.cached_plans),
@@ -85,7 +84,7 @@ impl Runner {
                 },
             },
         });
-        let id = lock(&state).source.runner_id;
+        let id = state.lock().source.runner_id;
         Ok(Arc::new(Self { device, id, options, weights, state, stats: Stats::default() }))
     }
 
@@ -108,7 +107,7 @@ impl Runner {
     }
 
     pub fn graph(&self) -> Arc<Graph> {
-        lock(&self.state).source.graph.clone()
+        self.state.lock().source.graph.clone()
     }
 
     pub fn stats(&self) -> &Stats {
@@ -116,18 +115,18 @@ impl Runner {
     }
 
     pub fn cached_plans(&self) -> usize {
-        lock(&self.state).plans.len()
+        self.state.lock().plans.len()
     }
 
     /// Whether setup would give this plan. It then counts as the latest used.
     pub(crate) fn is_cached(&self, plan: &Plan) -> bool {
-        lock(&self.state).plans.get(&plan.key).is_some_and(|known| std::ptr::eq(&**known, plan))
+        self.state.lock().plans.get(&plan.key).is_some_and(|known| std::ptr::eq(&**known, plan))
     }
 
     /// The plan for these inputs, in the graph's order, and for the variables as they are now.
     pub fn setup<'a>(&self, inputs: impl IntoIterator<Item = &'a TensorDesc>) -> Result<Arc<Plan>> {
         let start = Instant::now();
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let given = inputs.into_iter().map(|desc| -> &TensorDesc { desc });
         let dim_lengths = (state.source.graph)
             .bind_dims(given.chain(state.variables.iter().map(Tensor::desc)))
@@ -148,12 +147,12 @@ impl Runner {
         let words = fetched.iter().flat_map(|(_, bytes)| bytes.as_chunks::<4>().0);
         key.extend(words.map(|&word| u32::from_ne_bytes(word) as usize));
         let shapes = |_: &Graph, _: &[usize]| Ok(plan.shapes.with_fetched(fetched));
-        self.cached_plan(lock(&self.state), start, plan.source.clone(), segment, key, shapes)
+        self.cached_plan(self.state.lock(), start, plan.source.clone(), segment, key, shapes)
     }
 
     fn cached_plan(
         &self,
-        mut state: MutexGuard<State>,
+        mut state: ForkSafeGuard<State>,
         start: Instant,
         source: Source,
         segment: usize,
@@ -173,7 +172,7 @@ impl Runner {
         let shapes = shapes(&source.graph, &key)?;
         let plan =
             Arc::new(Plan::new(source, segment, key.clone(), shapes, &self.device, self.options)?);
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let is_current = Arc::ptr_eq(&state.source.graph, &plan.graph);
         if is_current && state.plans.push(key, plan.clone()).is_some() {
             self.stats.cache_evictions.add_one();
@@ -190,7 +189,7 @@ impl Runner {
             let graph = self.graph();
             ensure!(node < graph.nodes().len(), "the node was added after this runner was made");
             let changed = Arc::new(graph.with_params(node, changes.clone(), self.id)?);
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             if Arc::ptr_eq(&state.source.graph, &graph) {
                 state.source.twins = Arc::new(Twins::of(&changed, &state.source.segments));
                 state.source.graph = changed;
@@ -205,7 +204,7 @@ impl Runner {
     }
 
     pub fn variables(&self) -> Vec<Tensor> {
-        lock(&self.state).variables.clone()
+        self.state.lock().variables.clone()
     }
 
     /// Makes `tensor` the variable for later bindings. One on the host gets a copy.
@@ -218,7 +217,7 @@ impl Runner {
         } else {
             self.check_device(&tensor)?;
         }
-        let _old = std::mem::replace(&mut lock(&self.state).variables[index], tensor);
+        let _old = std::mem::replace(&mut self.state.lock().variables[index], tensor);
         Ok(())
     }
 
@@ -230,7 +229,7 @@ impl Runner {
     }
 
     pub(crate) fn workspace_of_at_least(&self, size: usize) -> Result<Tensor> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.workspace.desc().bytes() < size {
             state.workspace = new_workspace(&self.device, size)?;
         }

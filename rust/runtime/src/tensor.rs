@@ -1,12 +1,11 @@
 use std::ops::Range;
 use std::slice;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use ar_core::device::{Device, Run};
 use ar_core::op::check_capacity;
-use ar_core::sync::lock;
-use ar_core::{Error, HostBuffer, Memory, ProcessId, Result, TensorDesc, ensure};
+use ar_core::{Error, ForkSafe, HostBuffer, Memory, ProcessId, Result, TensorDesc, ensure};
 
 use crate::timeline::{Footprint, Timeline, check_not_in_operator};
 
@@ -19,7 +18,7 @@ struct Shared {
     desc: TensorDesc,
     memory: Memory,
     /// The run whose results the tensor holds, or will hold, and the process that launched it.
-    producer: Mutex<Option<(Arc<dyn Run>, ProcessId)>>,
+    producer: ForkSafe<Option<(Arc<dyn Run>, ProcessId)>>,
 }
 
 impl Tensor {
@@ -59,7 +58,12 @@ impl Tensor {
     }
 
     fn new(device: &Arc<dyn Device>, desc: TensorDesc, memory: Memory) -> Self {
-        Self(Arc::new(Shared { device: device.clone(), desc, memory, producer: Mutex::new(None) }))
+        Self(Arc::new(Shared {
+            device: device.clone(),
+            desc,
+            memory,
+            producer: ForkSafe::new(None),
+        }))
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -122,7 +126,7 @@ impl Tensor {
                 _ => to.copy(&source.0.memory, &self.0.memory, len),
             }
         }?;
-        *lock(&self.0.producer) = None;
+        *self.0.producer.lock() = None;
         Ok(())
     }
 
@@ -150,7 +154,7 @@ impl Tensor {
         let _timeline = Self::lock(&Footprint::new([(self.span(), true)]))?;
         // SAFETY: no run is using the tensor, and none can start while the timeline is locked.
         unsafe { self.upload(bytes) }?;
-        *lock(&self.0.producer) = None;
+        *self.0.producer.lock() = None;
         Ok(())
     }
 
@@ -179,7 +183,7 @@ impl Tensor {
 
     /// The run that writes the tensor, unless it has ended well.
     pub(crate) fn unsettled_producer(&self) -> Result<Option<Arc<dyn Run>>> {
-        let producer = lock(&self.0.producer);
+        let producer = self.0.producer.lock();
         let Some((run, process)) = &*producer else { return Ok(None) };
         match run.poll(Duration::ZERO) {
             Some(Ok(())) => return Ok(None),
@@ -190,12 +194,12 @@ impl Tensor {
     }
 
     pub(crate) fn set_producer(&self, run: &Arc<dyn Run>) {
-        *lock(&self.0.producer) = Some((run.clone(), ProcessId::current()));
+        *self.0.producer.lock() = Some((run.clone(), ProcessId::current()));
     }
 
     /// Takes the contents as they are, even though `run` failed.
     pub(crate) fn forgive(&self, run: &Arc<dyn Run>) {
-        lock(&self.0.producer).take_if(|(producer, _)| Arc::ptr_eq(producer, run));
+        self.0.producer.lock().take_if(|(producer, _)| Arc::ptr_eq(producer, run));
     }
 }
 

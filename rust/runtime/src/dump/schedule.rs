@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 
 use ar_core::device::Side;
 use ar_core::graph::{Child, ValueId, folder_name};
-use ar_core::sync::lock;
 use ar_core::{HostBuffer, TensorDesc};
 use ar_formats::dump::Slot;
 use ar_formats::tree::{Case, Entry, Place, Topology};
@@ -68,7 +67,7 @@ struct Builder<'a> {
 impl Schedule {
     /// The plan keeps the last one.
     pub(super) fn of(plan: &Plan, selection: &Arc<Selection>) -> Arc<Self> {
-        let mut kept = lock(&plan.dump_schedule);
+        let mut kept = plan.dump_schedule.lock();
         kept.take_if(|schedule| schedule.selection != *selection);
         kept.get_or_insert_with(|| Arc::new(Self::new(plan, selection))).clone()
     }
