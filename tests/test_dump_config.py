@@ -149,3 +149,12 @@ def test_forked_workers_finish_their_own_dumps(launch, tmp_path):
     assert launch({"exec_range": "all"}, code).returncode == 0
     assert steps(tmp_path) == [0, 1, 2]
     assert ar.open_dump(tmp_path / "out").problems == []
+
+
+def test_runs_on_many_threads_each_have_a_step(launch, tmp_path):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        list(ThreadPoolExecutor(8).map(run, [25] * 8))
+    """
+    assert launch({"exec_range": "all"}, code).stderr == ""
+    assert steps(tmp_path) == list(range(200))

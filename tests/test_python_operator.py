@@ -269,7 +269,6 @@ def reproduce(folder, *arguments):
 
 
 def test_a_vendor_tiling_failure_carries_its_facts_and_a_reproducer(tmp_path, monkeypatch):
-    """Row 12."""
     g = ar.Graph()
     g.output("y", ar.ops.softmax(g.input("x", ("n", 7), "float16") + 1, axis=0))
     simulator.set("aclnnSoftmaxGetWorkspaceSize", 561002)
@@ -290,7 +289,6 @@ def test_a_vendor_tiling_failure_carries_its_facts_and_a_reproducer(tmp_path, mo
 
 
 def test_a_users_tiling_failure_does_too(device, tmp_path, monkeypatch):
-    """Row 12."""
     (tmp_path / "picky.py").write_text(
         "import ascend_runner as ar\n"
         "class Picky(ar.Operator):\n"

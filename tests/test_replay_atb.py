@@ -170,3 +170,35 @@ def test_the_vendors_trees(shared, name):
     wrong = {x.op.partition("/")[2] for x in result.operators if x.verdict == "wrong"}
     assert wrong == ({"1_DecoderLayer/1_Mlp/1_ActivationOperation"} if "target" in name else set())
     assert result.counts["unchecked"] == 0
+
+
+def test_a_reproducer_holds_the_execution_that_was_wrong(tmp_path):
+    twice = [binfile(Y) + binfile(2 * Y)], [binfile(-Y) + binfile(Y)]
+    dumped(tmp_path / "d", ("Elewise", NEGATE, *twice))
+    ar.replay(tmp_path / "d").reproducer().save(tmp_path / "r")
+    assert ar.replay(tmp_path / "r").status == 1
+    np.testing.assert_equal(ar.Reproducer.load(tmp_path / "r").run()[0], -2 * Y)
+
+
+TIED, CAST = np.array([5, 7, 7, 1], "float16"), {"elewiseType": 1}
+TOP_2 = {"k": 2, "axis": 0, "largest": True}
+
+
+@pytest.mark.parametrize(
+    ("operator", "allowed", "refused"),
+    [
+        (("ArgMax", {"axis": 0}, [TIED], []), [1, 2], [0, 4]),
+        (("TopK", TOP_2, [TIED], [TIED[1:3]]), [[1, 2], [2, 1]], [[1, 1], [1, 0]]),
+        (("Elewise", CAST, [np.float16([2.7])], []), [[2], [3]], [[1], [4]]),
+        (("Exp", None, [np.float16([30])], []), np.float16([[np.inf], [65504]]), np.float16([[0]])),
+        (
+            ("IndexCopy", {"axis": 0}, [TIED[:2], np.array([0, 0]), TIED[2:]], []),
+            np.float16([[7, 7], [1, 7]]),
+            np.float16([[1, 1]]),
+        ),
+    ],
+)
+def test_where_a_device_may_choose(tmp_path, operator, allowed, refused):
+    dumped(tmp_path, *[(*operator[:3], [*operator[3], y]) for y in (*allowed, *refused)])
+    found = [verdict for verdict, _ in verdicts(tmp_path)]
+    assert found == ["ok"] * len(allowed) + ["wrong"] * len(refused)

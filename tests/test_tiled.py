@@ -272,7 +272,6 @@ def test_an_accumulated_output_is_cleared_and_every_block_runs(library, device, 
 @pytest.mark.parametrize(
     ("tiling", "message"),
     [
-        # Row 15.
         (ar.Tiling(123408), "kernel scale has a block dim of 123408, but the limit is 1 to 65535"),
         (ar.Tiling(0), "block dim of 0"),
         (ar.Tiling(2.0), "block dim is 2.0, expected an integer"),
@@ -316,7 +315,6 @@ def test_tiling_has_a_ceiling(library):
 
 
 def test_a_workspace_past_32_bits_is_planned_exactly_and_not_allocated(library, device):
-    """Row 9."""
     kernel = scaling(library, lambda i, o: ar.Tiling(1, (0, 0), workspaces=[i[0].size]))
     g = ar.Graph()
     g.output("y", kernel(g.input("x", ("m", "n"), "float32")))

@@ -169,6 +169,16 @@ def test_the_recorder_holds_the_last_operators_across_runs(tmp_path, device):
     assert ar.compare(tmp_path / "d", tmp_path / "d").status == 0
 
 
+def test_a_failed_write_can_be_tried_again(tmp_path):
+    with ar.flight_recorder(tmp_path) as recorder:
+        counting("cpu", 3)(x=X)
+        (tmp_path / "atb_dump_data").touch()
+        with pytest.raises(ar.Error, match="atb_dump_data"):
+            recorder.write()
+        (tmp_path / "atb_dump_data").unlink()
+        assert recorder.write() == 3
+
+
 def test_the_recorder_keeps_to_its_budget(tmp_path, device):
     runner = counting(device, 10)
     with ar.flight_recorder(tmp_path, max_bytes=3 * 2 * X.nbytes) as recorder:
@@ -253,6 +263,7 @@ def test_bad_requests(tmp_path):
     for start, message in [
         (lambda: ar.flight_recorder(tmp_path, operators=0), "operators: given 0"),
         (lambda: ar.watch_overflow(tmp_path, action="warn"), "action: given 'warn'"),
+        (lambda: ar.watch_overflow(tmp_path, ignore=" "), "ignore: given"),
         (lambda: ar.dump_faults(tmp_path / "file/x"), "Not a directory"),
     ]:
         with pytest.raises(ar.Error, match=message), start():

@@ -17,6 +17,7 @@ from ._native import Error
 
 MAX_BYTES = 100 << 30
 STAGING_BYTES = 64 << 20
+_MAX_STRIDED_STEPS = 100_000
 FORMATS = ("msprobe", "ge")
 WHENS = ("before", "after", "both")
 PORTS = ("both", "inputs", "outputs")
@@ -41,7 +42,9 @@ def listed(name: str, given: Any, kinds: type | UnionType, example: str) -> list
         return []
     items = [given] if isinstance(given, kinds) or not isinstance(given, Iterable) else list(given)
     is_empty = not items or any(
-        x == "" or x == range(0) for x in items if isinstance(x, str | range)
+        (not x.strip() if isinstance(x, str) else not x)
+        for x in items
+        if isinstance(x, str | range)
     )
     if is_empty or not all(isinstance(item, kinds) for item in items):
         raise Error(f"{name}: given {given!r}, expected such as {example}")
@@ -51,6 +54,8 @@ def listed(name: str, given: Any, kinds: type | UnionType, example: str) -> list
 def _step_ranges(steps: Any) -> list[dict[str, int]]:
     ranges = []
     for item in listed("steps", steps, Integral | range, "3 or range(2, 5)"):
+        if isinstance(item, range) and item.step != 1 and item[_MAX_STRIDED_STEPS:]:
+            raise Error(f"steps: given {item}, expected at most {_MAX_STRIDED_STEPS} with a stride")
         for run in item if isinstance(item, range) and item.step != 1 else [item]:
             start, end = (run.start, run.stop) if isinstance(run, range) else (run, run + 1)
             if not 0 <= start < end <= 2**63:

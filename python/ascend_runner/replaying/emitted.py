@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import re
@@ -60,8 +61,14 @@ class DumpedReproducer(Reproducer):
     _script = _SCRIPT
 
     @classmethod
-    def of(cls, node: DumpedOperator, reason: str | None) -> DumpedReproducer:
-        return cls({"version": VERSION, "op": node.path, "type": node.type, "reason": reason}, node)
+    def of(cls, node: DumpedOperator, judged: ReplayedOperator) -> DumpedReproducer:
+        # Of the executions that one folder's files hold, the last to be judged is any wrong one.
+        execution = judged.outputs[-1].name.partition("#")[2] if judged.outputs else ""
+        one = copy.copy(node)
+        one.tensors = [x for x in node.tensors if x.name.partition("#")[2] == execution]
+        return cls(
+            {"version": VERSION, "op": node.path, "type": node.type, "reason": judged.reason}, one
+        )
 
     @classmethod
     def in_folder(cls, folder: Path, record: dict[str, object]) -> DumpedReproducer:
@@ -74,9 +81,9 @@ class DumpedReproducer(Reproducer):
         for tensor in self.operator.tensors:
             side, stem = ("after", "out") if tensor.is_output else ("before", "in")
             name = tensor.name if "/" in tensor.name else f"{side}/{stem}tensor{tensor.index}.bin"
-            if "#" not in name:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                save(folder / name, tensor.stored)
+            path = folder / name.partition("#")[0]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save(path, tensor.stored)
         if (params := self.operator.params) is not None:
             (folder / "op_param.json").write_text(json.dumps(params), encoding="utf-8")
 

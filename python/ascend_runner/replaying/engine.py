@@ -13,7 +13,7 @@ from ..value import Value
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _CACHED_RUNNERS = 128
-_CACHED_WORKSPACE_BYTES = 8 << 20
+_CACHED_BYTES = 128 << 20
 
 Kept = TypeVar("Kept")
 
@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, device: str | None = None) -> None:
         self.device, self.is_reference = device or "cpu", device is None
-        self._runners: dict[Hashable, Runner] = {}
+        self._runners: dict[Hashable, tuple[Runner, int]] = {}
         self._kept: dict[str, tuple[Hashable, Any]] = {}
 
     def __call__(
@@ -43,7 +43,9 @@ class Engine:
         kinds = tuple(x if x is None else (x.shape, x.dtype) for x in arrays)
         key = (function, kinds, wide, *fixed.items())
         inputs = {str(index): x for index, x in enumerate(arrays) if x is not None}
-        if (runner := self._runners.get(key)) is None:
+        if key in self._runners:
+            runner = self._runners[key][0]
+        else:
             graph = Graph("Replay")
             values = [
                 x if x is None else self._input(graph, n, x, wide) for n, x in enumerate(arrays)
@@ -52,12 +54,15 @@ class Engine:
             for index, result in enumerate([results] if isinstance(results, Value) else results):
                 graph.output(str(index), result)
             runner = Runner(graph, self.device, _internal=True)
-            if len(self._runners) == _CACHED_RUNNERS:
-                del self._runners[next(iter(self._runners))]
-            if runner.setup(inputs).workspace_size <= _CACHED_WORKSPACE_BYTES:
-                self._runners[key] = runner
+            self._remember(key, runner, runner.setup(inputs).workspace_size)
         results = list(runner(inputs).values())
         return results[0] if len(results) == 1 else results
+
+    def _remember(self, key: Hashable, runner: Runner, workspace: int) -> None:
+        held = self._runners
+        held[key] = runner, workspace + sum(x.nbytes for x in runner.variables.values())
+        while len(held) > _CACHED_RUNNERS or sum(size for _, size in held.values()) > _CACHED_BYTES:
+            del held[next(iter(held))]
 
     def _input(self, graph: Graph, index: int, array: Array, wide: DType | None) -> Value:
         value = graph.input(str(index), array.shape, array.dtype)

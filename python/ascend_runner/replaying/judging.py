@@ -74,6 +74,7 @@ def _usage(op: Recorded, actual: Array, expected: Expected) -> tuple[Array, Any]
             eps, largest, tiny = limits(actual.dtype)
             # What is too large may become infinite, or saturate.
             if not (abs(wide) + abs(value)).max(initial=0) < largest:
+                allowed = np.fmax(allowed - np.fmax(abs(value) - largest, 0), 0)
                 wide, value = wide.clip(-largest, largest), value.clip(-largest, largest)
             relative = expected.ulps * eps + _APPROXIMATION_ULPS * op.fine
             allowed = (
@@ -85,6 +86,8 @@ def _usage(op: Recorded, actual: Array, expected: Expected) -> tuple[Array, Any]
         if np.isnan(error.max(initial=0)):
             is_same = (wide == value) | (np.isnan(wide) & np.isnan(value))
             error = np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))
+    if expected.also and error.any():
+        error = np.where(expected.also(actual), 0, error)
     # With no error, or no limit, the quotient may be NaN.
     return np.fmax(error / allowed, 0), allowed
 
@@ -233,7 +236,7 @@ def verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
     except Unchecked as why:
         reason = str(why)
     except (Error, MemoryError) as error:
-        reason = f"it cannot be recomputed: {error or 'there is too little memory'}"
+        reason = f"it cannot be recomputed: {str(error) or 'there is too little memory'}"
     except MISFITS as error:
         reason = f"its parameters and shapes do not go together: {error}"
     return ReplayedOperator(node.path, node.type, "unchecked", reason)

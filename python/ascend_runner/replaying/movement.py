@@ -7,22 +7,26 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._arrays import Array, is_float
-from ..ops.selection import positions
+from .._arrays import Array
 from ..value import Value
-from .recorded import Expected, Outputs, Recorded, Unchecked, size
+from .recorded import Expected, Outputs, Recorded, Unchecked
 
 
-def _moved(op: Recorded, function: Any, *arrays: Array, **fixed: Any) -> Outputs:
+def moved(op: Recorded, function: Any, *arrays: Array, **fixed: Any) -> Outputs:
     results = op.run(function, *arrays, wide=None, **fixed)
     return [Expected(x) for x in (results if isinstance(results, list) else [results])]
+
+
+def contested(op: Recorded, last: Expected, function: Any, *backwards: Array, **fixed: Any) -> Any:
+    """Where an update repeats an index, any may win. In reverse order another one does."""
+    return lambda _: op.run(function, *backwards, wide=None, **fixed) != last.value
 
 
 def gather(op: Recorded) -> Outputs:
     (x, indices), shared = op.arrays("x", "indices"), op.param("batchDims", 0)
     axis = range(x.ndim)[op.param("axis", 0)]
     if not shared:
-        return _moved(op, ops.take, x, indices, axis=axis)
+        return moved(op, ops.take, x, indices, axis=axis)
     if not 0 < shared <= axis or x.shape[:shared] != indices.shape[:shared]:
         raise Unchecked(f"its tensors do not share batchDims={shared} axes before axis {axis}")
     pairs = zip(*(t.reshape(-1, *t.shape[shared:]) for t in (x, indices)), strict=True)
@@ -36,7 +40,7 @@ def split(op: Recorded) -> Outputs:
         raise Unchecked(f"its splitSizes {list(sizes)} do not come to {x.shape[axis]}")
     if not 0 < (count := op.param("splitNum", 2)) <= 3:
         op.require(splitNum=2)
-    return _moved(op, _split, x, where=tuple(itertools.accumulate(sizes))[:-1] or count, axis=axis)
+    return moved(op, _split, x, where=tuple(itertools.accumulate(sizes))[:-1] or count, axis=axis)
 
 
 def _split(x: Value, where: Any, axis: int) -> list[Value]:
@@ -50,7 +54,7 @@ def _joined(*parts: Value, axis: int) -> Value:
 def concat(op: Recorded) -> Outputs:
     count = 2 if op.type == "ConcatOperation" else len(op.inputs)
     parts = op.arrays(*(f"x{index}" for index in range(count)))
-    return _moved(op, _joined, *parts, axis=op.param("concatDim", 0))
+    return moved(op, _joined, *parts, axis=op.param("concatDim", 0))
 
 
 def _sliced(x: Value, spans: tuple[tuple[int, int | None, int], ...]) -> Value:
@@ -66,11 +70,11 @@ def slicing(op: Recorded) -> Outputs:
         if not 0 <= start <= length or count < -1 or stop - step >= length:
             raise Unchecked(f"its offsets and size reach outside {list(x.shape)}")
         spans.append((start, stop if stop >= 0 else None, step))
-    return _moved(op, _sliced, x, spans=tuple(spans))
+    return moved(op, _sliced, x, spans=tuple(spans))
 
 
 def transpose(op: Recorded) -> Outputs:
-    return _moved(op, ops.transpose, *op.arrays("x"), axes=op.param("perm", list))
+    return moved(op, ops.transpose, *op.arrays("x"), axes=op.param("perm", list))
 
 
 def _coordinates(x: Value) -> Value:
@@ -105,7 +109,7 @@ def relaid(op: Recorded) -> Outputs:
     tensors = (*op.inputs, op.output())
     if "NHWC" in {x.format for x in tensors} or len({x.logical_shape for x in tensors}) > 1:
         raise Unchecked("the order of its tensors' logical axes is not recorded")
-    return _moved(op, ops.copy, *op.arrays("x"))
+    return moved(op, ops.copy, *op.arrays("x"))
 
 
 def _state(x: Value, name: str) -> Value:
@@ -149,16 +153,19 @@ def _copied_at(x: Value, indices: Value, values: Value, axis: int) -> Value:
 
 
 def index_copy(op: Recorded) -> Outputs:
-    return _moved(op, _copied_at, *op.arrays("x", "indices", "values"), axis=op.param("axis", int))
+    (x, indices, values), axis = op.arrays("x", "indices", "values"), op.param("axis", int)
+    (last,) = moved(op, _copied_at, x, indices, values, axis=axis)
+    last.also = contested(op, last, _copied_at, x, indices[::-1], np.flip(values, axis), axis=axis)
+    return [last]
 
 
 def assign(op: Recorded) -> Outputs:
-    return _moved(op, ops.copy, op.arrays("variable", "value")[1])
+    return moved(op, ops.copy, op.arrays("variable", "value")[1])
 
 
 def memcpy(op: Recorded) -> Outputs:
     target, source = op.arrays(len(op.inputs) > 1 and "target", "source")
-    (copied,) = _moved(op, ops.copy, source)
+    (copied,) = moved(op, ops.copy, source)
     if target is not None:
         front, rest = (x.reshape(-1).view(np.uint8) for x in (copied.value, target))
         copied.value = np.concatenate([front, rest[front.size :]]).view(target.dtype)
@@ -167,47 +174,8 @@ def memcpy(op: Recorded) -> Outputs:
 
 def broadcast_to(op: Recorded) -> Outputs:
     x, _ = op.arrays("x", len(op.inputs) == 2 and "shape")
-    return _moved(op, ops.broadcast_to, x, shape=op.output().logical_shape)
+    return moved(op, ops.broadcast_to, x, shape=op.output().logical_shape)
 
 
 def shape(op: Recorded) -> Outputs:
-    return _moved(op, ops.shape, *op.arrays("x"))
-
-
-def _counted(like: Value, count: int) -> Value:
-    return positions(like.graph, count)
-
-
-def arange(op: Recorded) -> Outputs:
-    op.ports()
-    return _moved(op, _counted, np.zeros(0), count=op.output().shape[0])
-
-
-def top_k(op: Recorded) -> Outputs:
-    (x,), axis, k = op.arrays("x"), op.param("axis", int), op.param("k", object)
-    k = x.shape[axis] if k is None else k
-    return _moved(op, ops.top_k, x, k=k, axis=axis, largest=op.param("largest", bool))
-
-
-def take_along(op: Recorded) -> Outputs:
-    return _moved(op, ops.take_along_axis, *op.arrays("x", "indices"), axis=op.param("axis", int))
-
-
-def scatter(op: Recorded) -> Outputs:
-    x, indices, updates = op.arrays("x", "indices", "updates")
-    fixed = {"axis": op.param("axis", int), "reduction": op.param("reduction", object)}
-    if fixed["reduction"] not in ("add", "mul") or not is_float(x.dtype):
-        return _moved(op, ops.scatter, x, indices, updates, **fixed)
-
-    def slack() -> Any:
-        # Each update is rounded on its own.
-        counts = op.run(
-            ops.scatter,
-            0 * size(x),
-            indices,
-            0 * size(updates) + 1,
-            **{**fixed, "reduction": "add"},
-        )
-        return op.eps / 2 * counts * op.run(ops.scatter, size(x), indices, size(updates), **fixed)
-
-    return [Expected(op.run(ops.scatter, x, indices, updates, **fixed), 1, slack)]
+    return moved(op, ops.shape, *op.arrays("x"))

@@ -52,5 +52,5 @@ def heat_map(usage: Array) -> dict[str, Any]:
     for axis, most in enumerate(_GRID):
         count = min(most, matrix.shape[axis])
         cells = np.maximum.reduceat(cells, np.arange(count) * matrix.shape[axis] // count, axis)
-    values = np.minimum(cells, 1e38).round(3).ravel().tolist()
+    values = np.minimum(cells, 1e38).ravel().astype("float32")
     return {"size": matrix.shape, "grid": cells.shape, "cells": values}

@@ -76,13 +76,12 @@ def cast(op: Recorded) -> Outputs:
     if is_float(dtype) or not is_float(x.dtype) or dtype.kind == "b":
         return [Expected(result, 1 if is_float(dtype) else 0)]
 
-    def slack() -> Any:
+    def also(actual: Array) -> Any:
         # Devices differ in whether they round or truncate, and in what does not fit.
         wide, fits = x.astype(float), np.iinfo(dtype)
-        is_defined = (wide > fits.min - 1) & (wide < fits.max + 1)
-        return np.where(is_defined, abs(wide - np.trunc(wide)) >= 0.5, np.inf)
+        return (abs(actual - wide) <= 0.5) | ~((wide > fits.min - 1) & (wide < fits.max + 1))
 
-    return [Expected(result, 0, slack)]
+    return [Expected(result, also=also)]
 
 
 def _with_defaults(mapping: Mapping, attributes: str) -> Mapping:

@@ -45,6 +45,8 @@ class Expected:
     """In epsilons of the output's dtype, relative to the value. With 0 it is exact."""
     slack: Callable[[], Any] = float
     """Further absolute error, for terms that are larger than the result."""
+    also: Callable[[Array], Any] | None = None
+    """Which elements of an output are right too, where a device is free to choose."""
     is_stored: bool = False
     """Whether `value` is in the output's storage format."""
 

@@ -165,21 +165,3 @@ def cumsum(op: Recorded) -> Outputs:
         return op.summing(x.shape[axis], terms, np.maximum.accumulate(abs(result), axis))
 
     return [Expected(result, 1, slack)]
-
-
-def position(name: str) -> Mapping:
-    def mapping(op: Recorded) -> Outputs:
-        (x,), axis, function = op.arrays("x"), op.param("axis", object), getattr(ops, name)
-        result = op.run(function, x, wide=None, axis=axis, keepdims=True)
-
-        def slack() -> Any:
-            # Of equal elements, a device may name any.
-            given = op.output().array.reshape(result.shape).astype(np.int64)
-            values, along = (x.reshape(-1, *[1] * (x.ndim - 1)), 0) if axis is None else (x, axis)
-            clipped = given.clip(0, values.shape[along] - 1)
-            theirs, ours = (np.take_along_axis(values, at, along) for at in (clipped, result))
-            return np.where((theirs == ours) & (given == clipped), abs(given - result), 0)
-
-        return [Expected(result, 0, slack if x.ndim else float)]
-
-    return mapping

@@ -109,7 +109,8 @@ class Replay:
             operator = next(judged)
             for index, tensor in enumerate(operator.outputs, start):
                 if tensor.heat_map and len(page.heat_maps) < _HEAT_MAPS:
-                    page.heat_maps[index] = tensor.heat_map
+                    cells = tensor.heat_map["cells"].astype(float).round(3).tolist()
+                    page.heat_maps[index] = {**tensor.heat_map, "cells": cells}
             page.rows += [[files.rounded(x.get(key)) for key in _COLUMNS] for x in _rows(operator)]
             error = text.strict(max((x.error for x in operator.outputs), default=None))
             rows = list(range(start, len(page.rows)))
@@ -125,7 +126,7 @@ class Replay:
             raise Error("no operator is wrong, so name the one to reproduce")
         for node, judged in zip(self._dump, self.operators, strict=True):
             if node.path == wanted:
-                return DumpedReproducer.of(node, judged.reason)
+                return DumpedReproducer.of(node, judged)
         example = f"; its operators are like {self.operators[0].op!r}" if self.operators else ""
         raise Error(f"{self._dump.path} has no operator {op!r}{example}")
 

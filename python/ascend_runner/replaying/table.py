@@ -1,6 +1,6 @@
 """Which mapping each type of operator has."""
 
-from . import movement, pointwise, products, reductions, rope
+from . import movement, ordering, pointwise, products, reductions, rope
 from .paged_attention import paged_attention
 from .recorded import Mapping
 from .self_attention import self_attention
@@ -30,14 +30,14 @@ _ATB: dict[str, Mapping] = {
 
 # Ours, where ATB has none and the parameters matter.
 _OWN: dict[str, Mapping] = {
-    "ArgMax": reductions.position("argmax"),
-    "ArgMin": reductions.position("argmin"),
+    "ArgMax": ordering.position("argmax"),
+    "ArgMin": ordering.position("argmin"),
     "ConcatMany": movement.concat,
-    "GatherElements": movement.take_along,
+    "GatherElements": ordering.take_along,
     "IndexCopy": movement.index_copy,
-    "ScatterElements": movement.scatter,
+    "ScatterElements": ordering.scatter,
     "StridedSlice": movement.slicing,
-    "TopK": movement.top_k,
+    "TopK": ordering.top_k,
     **{
         f"Reduce{name}": reductions.reducing(name.lower())
         for name in ("Mean", "Prod", "Any", "All")
@@ -50,7 +50,7 @@ _PLAIN: dict[str, Mapping] = {
     "Assign": movement.assign,
     "BroadcastTo": movement.broadcast_to,
     "MemcpyAsync": movement.memcpy,
-    "Range": movement.arange,
+    "Range": ordering.arange,
     "Shape": movement.shape,
     "TransData": movement.relaid,
 }

@@ -70,7 +70,7 @@ impl Remembered {
             _ => None,
         };
         let Some(outputs) = outputs else { return Ok(None) };
-        crate::dumping::before_launch(py, &self.runner)?;
+        crate::hooks::before_launch(py, &self.runner)?;
         // SAFETY: the arrays match the plan, and the caller's arguments and `result` keep them alive.
         let outcome = py.detach(|| unsafe { self.runner.call(&self.plan, inputs, &outputs) });
         Ok(outcome.transpose()?.map(|()| result))
@@ -130,7 +130,7 @@ impl LastPlan {
             outputs.push(address);
             results.set_item(name, array)?;
         }
-        crate::dumping::before_launch(py, runner)?;
+        crate::hooks::before_launch(py, runner)?;
         // SAFETY: the arrays match the plan, and `items` and `results` keep them alive.
         let outcome = py.detach(|| unsafe { runner.call_again(&plan, &inputs, &outputs) });
         Ok(outcome.transpose()?.map(|()| results))

@@ -1,11 +1,10 @@
-//! Dumps and watches, and the hook by which a configuration file starts them.
+//! Dumps and watches in progress.
 
 use std::sync::Mutex;
 
 use ar_core::Error;
 use ar_core::sync::lock;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use serde_json::json;
 
 use crate::arguments::{self, Object};
@@ -61,8 +60,8 @@ impl Watch {
     }
 
     /// As JSON: those that were dumped, and the number of all.
-    fn incidents(&self, py: Python) -> String {
-        json!(py.detach(|| self.0.incidents())).to_string()
+    fn incidents(&self, py: Python) -> Result<String> {
+        Ok(json!(py.detach(|| self.0.incidents())?).to_string())
     }
 
     fn write(&self, py: Python) -> Result<usize> {
@@ -72,43 +71,4 @@ impl Watch {
     fn finish(&self, py: Python) -> Result<()> {
         Ok(py.detach(|| self.0.finish())?)
     }
-}
-
-static LAUNCH_HOOK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-
-/// Has `hook` called before every later launch. A process has one.
-#[pyfunction]
-pub fn set_launch_hook(hook: Bound<PyAny>) {
-    LAUNCH_HOOK.get_or_init(hook.py(), || hook.clone().unbind());
-}
-
-pub fn before_launch(py: Python, runner: &ar_runtime::Runner) -> Result<()> {
-    if let Some(hook) = LAUNCH_HOOK.get(py)
-        && !runner.is_internal()
-        && !ar_core::task::is_in_operator()
-    {
-        hook.call0(py)?;
-    }
-    Ok(())
-}
-
-/// Turns the exit status 0 of this process into 2. Python's own exit handlers cannot.
-#[pyfunction]
-pub fn fail_at_exit() {
-    use std::ffi::{c_int, c_void};
-
-    unsafe extern "C" {
-        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
-    extern "C" fn fail(status: c_int, _: *mut c_void) {
-        if status == 0 {
-            // SAFETY: the interpreter has finished, and glibc lets a handler end the process.
-            unsafe {
-                libc::fflush(std::ptr::null_mut());
-                libc::_exit(2);
-            }
-        }
-    }
-    // SAFETY: the handler is a function of this module, which Python never unloads.
-    unsafe { on_exit(fail, std::ptr::null_mut()) };
 }

@@ -231,7 +231,7 @@ impl Delivery {
 
 impl Binding {
     fn launch(&self, py: Python, will_wait: bool) -> Result<Execution> {
-        crate::dumping::before_launch(py, self.binding.runner())?;
+        crate::hooks::before_launch(py, self.binding.runner())?;
         let operators = self.operators.clone_ref(py).0.map(|list| Arc::new(list) as Lifeline);
         let mut caller =
             Caller { traces: log::is_enabled(py, log::DEBUG)?, operators, raised: None };

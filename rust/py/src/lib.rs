@@ -13,6 +13,7 @@ mod error;
 mod execution;
 mod files;
 mod graph;
+mod hooks;
 mod log;
 mod memory;
 mod plan;
@@ -31,11 +32,12 @@ mod _native {
         custom::{Binary, stored_shape},
         device::{drain, inspect_npu},
         direct::Callable,
-        dumping::{Dump, Watch, fail_at_exit, set_launch_hook},
+        dumping::{Dump, Watch},
         error::{Error, UnsupportedError},
         execution::{Binding, Run},
         files::{save, to_logical, to_stored},
         graph::Graph,
+        hooks::{fail_at_exit, set_launch_hook},
         memory::{align, pack, stream_offsets},
         plan::{Plan, Task},
         profile::Profile,

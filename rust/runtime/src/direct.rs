@@ -76,6 +76,7 @@ impl Runner {
         // SAFETY: setup verified the program, the caller vouches for its memory, no written region
         // overlaps another, and the reservation keeps every conflicting run away.
         let outcome = unsafe { program.call(&bases) };
+        self.next_run_number();
         self.stats().executes.add_one();
         self.stats().executes.add_time_since(start);
         Some(outcome.map_err(|(task, error)| plan.blame(task, error)))

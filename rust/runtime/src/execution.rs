@@ -48,7 +48,7 @@ impl Binding {
         let runner = self.runner();
         let _whole_run =
             (!self.plan().is_last()).then(|| Reservation::new(self.lasting_footprint()));
-        let (mut binding, number) = (self.clone(), runner.stats().executes.count());
+        let (mut binding, number) = (self.clone(), runner.next_run_number());
         let results = (!self.plan().is_last()).then(Arc::default);
         let observation = Observation::begin(runner, self.plan(), number)?;
         loop {

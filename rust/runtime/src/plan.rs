@@ -74,9 +74,9 @@ impl Plan {
             || Tensor::from_bytes(device, TensorDesc::new(DType::U8, &[tiling.len()])?, &tiling);
         let executable = if options.check {
             let (descs, tasks) = (&shapes.descs, &tasks);
-            let subject =
-                check::Subject { graph, runner_id: *runner_id, program: &program, descs, tasks };
-            Arc::new(CheckedProgram::new(&subject, device, kernels)?)
+            let draft =
+                check::Draft { graph, runner_id: *runner_id, program: &program, descs, tasks };
+            Arc::new(CheckedProgram::new(&draft, device, kernels)?)
         } else {
             device.load(program.clone(), kernels, options.shortcuts)?
         };

@@ -38,6 +38,7 @@ pub struct Runner {
     pub(crate) weights: Vec<Tensor>,
     state: ForkSafe<State>,
     stats: Stats,
+    runs_begun: AtomicU64,
 }
 
 struct State {
@@ -85,7 +86,15 @@ impl Runner {
             },
         });
         let id = state.lock().source.runner_id;
-        Ok(Arc::new(Self { device, id, options, weights, state, stats: Stats::default() }))
+        Ok(Arc::new(Self {
+            device,
+            id,
+            options,
+            weights,
+            state,
+            stats: Stats::default(),
+            runs_begun: AtomicU64::new(0),
+        }))
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -108,6 +117,10 @@ impl Runner {
 
     pub fn graph(&self) -> Arc<Graph> {
         self.state.lock().source.graph.clone()
+    }
+
+    pub(crate) fn next_run_number(&self) -> u64 {
+        self.runs_begun.fetch_add(1, Ordering::Relaxed)
     }
 
     pub fn stats(&self) -> &Stats {

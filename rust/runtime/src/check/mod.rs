@@ -18,7 +18,7 @@ use ar_core::program::Program;
 use ar_core::sync::Monitor;
 use ar_core::{Error, Result};
 
-pub(crate) use node::Subject;
+pub(crate) use node::Draft;
 use node::{CheckedNode, download};
 
 pub(crate) struct CheckedProgram {
@@ -27,13 +27,13 @@ pub(crate) struct CheckedProgram {
 }
 
 impl CheckedProgram {
-    pub fn new(subject: &Subject, device: &Arc<dyn Device>, kernels: Vec<Kernel>) -> Result<Self> {
-        let (program, mut kernels) = (subject.program, kernels.into_iter());
+    pub fn new(draft: &Draft, device: &Arc<dyn Device>, kernels: Vec<Kernel>) -> Result<Self> {
+        let (program, mut kernels) = (draft.program, kernels.into_iter());
         let firsts = (0..program.tasks.len()).filter(|&task| program.starts_node(task));
         let node = |first: usize| {
             let tasks = program.tasks_of(program.tasks[first].node);
             let own = kernels.by_ref().take(tasks.len()).collect();
-            CheckedNode::new(subject, device, tasks, own)
+            CheckedNode::new(draft, device, tasks, own)
         };
         Ok(Self { program: program.clone(), nodes: firsts.map(node).collect::<Result<_>>()? })
     }

@@ -12,7 +12,7 @@ use super::Renumbered;
 use crate::lowering::TaskInfo;
 
 /// The parts of a plan that is being made.
-pub(crate) struct Subject<'a> {
+pub(crate) struct Draft<'a> {
     pub graph: &'a Graph,
     pub runner_id: u64,
     pub program: &'a Arc<Program>,
@@ -63,7 +63,7 @@ pub(super) enum Trial {
     Full,
 }
 
-impl Subject<'_> {
+impl Draft<'_> {
     fn slot(&self, tasks: &Range<usize>, task: usize, arg: Arg) -> Result<Slot> {
         let (graph, program) = (self.graph, self.program);
         let node = &graph.nodes()[program.tasks[task].node];
@@ -106,12 +106,12 @@ impl Subject<'_> {
 
 impl CheckedNode {
     pub fn new(
-        subject: &Subject,
+        draft: &Draft,
         device: &Arc<dyn Device>,
         tasks: Range<usize>,
         kernels: Vec<Kernel>,
     ) -> Result<Self> {
-        let (whole, node) = (subject.program, subject.program.tasks[tasks.start].node);
+        let (whole, node) = (draft.program, draft.program.tasks[tasks.start].node);
         let mut program = Program { stream_count: 1, ..Program::default() };
         let (mut slots, mut regions) = (Vec::<Slot>::new(), HashMap::new());
         for task in tasks.clone() {
@@ -119,20 +119,20 @@ impl CheckedNode {
             for &arg in whole.args_of(task) {
                 let region = *regions.entry(arg.buffer.ok_or(task)).or_insert(slots.len());
                 if region == slots.len() {
-                    slots.push(subject.slot(&tasks, task, arg)?);
+                    slots.push(draft.slot(&tasks, task, arg)?);
                     program.regions.push((whole.regions[arg.region].0, arg.len));
                 } else if slots[region].usage == Use::None {
-                    slots[region] = subject.slot(&tasks, task, arg)?;
+                    slots[region] = draft.slot(&tasks, task, arg)?;
                 }
                 program.args.push(Arg { region, offset: 0, ..arg });
             }
             let args = start..program.args.len();
             program.tasks.push(Task { node, stream: 0, args, waits: Vec::new() });
         }
-        let op = &subject.graph.nodes()[node].op;
+        let op = &draft.graph.nodes()[node].op;
         let trial = match op {
             Op::Collect(_) | Op::Memcpy(_) => Trial::Skipped,
-            _ if subject.graph.finisher(node) != node => Trial::GuardsOnly,
+            _ if draft.graph.finisher(node) != node => Trial::GuardsOnly,
             _ => Trial::Full,
         };
         let shortcuts = Shortcuts { capture: false, reuse_executors: false };

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ar_core::graph::Child;
+use ar_core::sync::lock;
 use ar_core::{HostBuffer, Result, TensorDesc};
 use ar_formats::binfile::Head;
 use ar_formats::dump::Slot;
@@ -92,7 +93,8 @@ impl Excerpts {
             };
             session.record(session.begin_step(run.number, run.device, "", count).map(write));
         }
-        session.end(None).map(|()| last)
+        // A second try goes into new folders, since these hold a part of the files.
+        session.end(None).inspect_err(|_| lock(&self.numbering).clear()).map(|()| last)
     }
 }
 

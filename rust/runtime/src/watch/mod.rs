@@ -106,9 +106,10 @@ impl Watch {
     }
 
     /// Those that were dumped, and how many there were in all.
-    pub fn incidents(&self) -> (Vec<Incident>, u64) {
+    pub fn incidents(&self) -> Result<(Vec<Incident>, u64)> {
+        crate::tensor::check_not_forked(self.process)?;
         let incidents = lock(&self.shared.incidents);
-        (incidents.dumped.clone(), incidents.count)
+        Ok((incidents.dumped.clone(), incidents.count))
     }
 
     /// Waits for the runs in flight, writes the history, and says how many operators that was.
@@ -137,11 +138,13 @@ impl Watch {
 impl Shared {
     /// Writes those of `records` that are not on disk yet. The caller holds `incidents`.
     fn write(&self, mut records: Vec<Arc<Record>>) -> Result<(usize, Option<String>)> {
-        lock(&self.ring).hand_over(&mut records);
-        match records.len() {
-            0 => Ok((0, None)),
-            count => self.excerpts.write(&records).map(|last| (count, last)),
+        lock(&self.ring).keep_unwritten(&mut records);
+        if records.is_empty() {
+            return Ok((0, None));
         }
+        let last = self.excerpts.write(&records)?;
+        lock(&self.ring).note_written(&records);
+        Ok((records.len(), last))
     }
 
     /// Counts an incident and dumps it. Returns what to tell the user of where it is.

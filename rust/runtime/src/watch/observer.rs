@@ -1,8 +1,9 @@
 //! Takes a watched run's tensors from its device.
 //!
 //! Where they can be read in place, that is done on the stream, and little is copied. Otherwise each
-//! is a snapshot, which the watch's thread waits for, so that a launch never does.
+//! is a snapshot, which the watch's thread waits for, and a launch only for room.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use ar_core::device::{Observer, Side, Snapshot, Tap};
@@ -39,10 +40,12 @@ pub(super) struct Job {
 impl Job {
     pub fn run(self) {
         let Self { segment, node, tensor } = self;
-        let done = match tensor {
+        let work = AssertUnwindSafe(|| match tensor {
             Some((port, snapshot, _lease)) => segment.receive(node, port, snapshot),
             None => segment.finish(node, None),
-        };
+        });
+        let done = catch_unwind(work)
+            .unwrap_or_else(|_| Err(Error::new("it panicked, which is a bug of ours")));
         let mut state = segment.run.state.lock();
         state.blinded = state.blinded.take().or(done.err());
         state.pending -= 1;

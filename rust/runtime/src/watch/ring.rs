@@ -53,12 +53,15 @@ impl Ring {
         records
     }
 
-    /// Leaves in `records` those that have not been handed over before.
-    pub fn hand_over(&mut self, records: &mut Vec<Arc<Record>>) {
+    /// Leaves in `records` those that are not on disk.
+    pub fn keep_unwritten(&mut self, records: &mut Vec<Arc<Record>>) {
         self.written.retain(|record| record.strong_count() > 0);
         self.written.sort_unstable_by_key(Weak::as_ptr);
         let written = &self.written;
         records.retain(|x| written.binary_search_by_key(&Arc::as_ptr(x), Weak::as_ptr).is_err());
+    }
+
+    pub fn note_written(&mut self, records: &[Arc<Record>]) {
         self.written.extend(records.iter().map(Arc::downgrade));
     }
 }

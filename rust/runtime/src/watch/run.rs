@@ -94,7 +94,11 @@ impl WatchedRun {
         let blinded = state.blinded.take();
         drop(state);
         let mut outcome = blinded.map_or(Ok(()), |x| Err(x.within("the watch missed a tensor")));
-        if let Some(Alarm { message, records, .. }) = alarm {
+        // What a device has made after a fault is no result, and so no cause for alarm.
+        let is_void = |alarm: &Alarm| {
+            failed.as_ref().is_some_and(|x| !x.plan.is_on_host && x.node <= alarm.node)
+        };
+        if let Some(Alarm { message, records, .. }) = alarm.filter(|alarm| !is_void(alarm)) {
             let kind = if options.trigger == Trigger::Overflow { "overflow" } else { "nan" };
             let incident = Incident { kind, op: None, message: message.clone() };
             let place = self.shared.report(incident, records, true);
