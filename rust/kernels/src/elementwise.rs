@@ -44,14 +44,20 @@ pub fn unary<T: Element, U: Element>(xs: &[T], out: &mut [U], function: MapFn<T:
     });
 }
 
-/// Shows `body` the `len` elements of a run, which repeat one element if `step` is 0.
+/// If `step` is 0, shows `body` copies of `x`, enough for any block of a run of `len`.
 #[inline]
-fn with_run<T: Element>(xs: &[T], step: isize, len: usize, body: impl FnOnce(&[T::Wide])) {
+fn with_copies<T: Element>(x: T, step: isize, len: usize, body: impl FnOnce(&[T::Wide])) {
     match step {
-        0 if len <= SHORT => body(&[xs[0].to_wide(); SHORT][..len]),
-        0 => body(&[xs[0].to_wide(); BLOCK][..len]),
-        _ => T::read(&xs[..len], body),
+        0 if len <= SHORT => body(&[x.to_wide(); SHORT]),
+        0 => body(&[x.to_wide(); BLOCK]),
+        _ => body(&[]),
     }
+}
+
+/// Shows `body` the first `len` of `copies`, or if there are none, of `xs`.
+#[inline]
+fn with_block<T: Element>(xs: &[T], copies: &[T::Wide], len: usize, body: impl FnOnce(&[T::Wide])) {
+    if copies.is_empty() { T::read(&xs[..len], body) } else { body(&copies[..len]) }
 }
 
 /// `out = function(xs, ys)` with broadcasting, computed in the wide types.
@@ -65,16 +71,24 @@ pub fn binary<T: Element, U: Element>(
     let [x_step, y_step] = walk.steps();
     let span = if x_step == 0 || y_step == 0 { BLOCK } else { T::SPAN.min(U::SPAN) };
     for_each_piece(out, 1, 1, |start, out| {
-        walk.for_each_run(start..start + out.len(), |mut run, [mut x, mut y]| {
-            while !run.is_empty() {
-                let len = run.len().min(span);
-                with_run(&xs[x..], x_step, len, |xs| {
-                    with_run(&ys[y..], y_step, len, |ys| {
-                        U::write(&mut out[run.start..][..len], |out| function(xs, ys, out));
+        walk.for_each_run(start..start + out.len(), |run, [x, y]| {
+            let mut blocks = |x_copies: &[T::Wide], y_copies: &[T::Wide]| {
+                let (mut run, mut x, mut y) = (run.clone(), x, y);
+                while !run.is_empty() {
+                    let len = run.len().min(span);
+                    with_block(&xs[x..], x_copies, len, |xs| {
+                        with_block(&ys[y..], y_copies, len, |ys| {
+                            U::write(&mut out[run.start..][..len], |out| function(xs, ys, out));
+                        });
                     });
+                    run.start += len;
+                    (x, y) = (x + len * x_step as usize, y + len * y_step as usize);
+                }
+            };
+            if !run.is_empty() {
+                with_copies(xs[x], x_step, run.len(), |x_copies| {
+                    with_copies(ys[y], y_step, run.len(), |y_copies| blocks(x_copies, y_copies));
                 });
-                run.start += len;
-                (x, y) = (x + len * x_step as usize, y + len * y_step as usize);
             }
         });
     });
