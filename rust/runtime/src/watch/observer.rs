@@ -124,14 +124,20 @@ impl WatchObserver {
 
 impl Observer for WatchObserver {
     fn observe(&self, task: usize, side: Side, tap: &dyn Tap) {
-        let mut buffers = self.segment.plan.program().args_of(task).iter().flat_map(|x| x.buffer);
+        let Segment { run, plan } = &*self.segment;
+        let op = &plan.graph.nodes()[plan.program().tasks[task].node].op;
+        // An update in place only moves values, and its variable may be a whole cache.
+        if run.shared.options.trigger == Trigger::Overflow && !op.in_place().is_empty() {
+            return;
+        }
+        let mut buffers = plan.program().args_of(task).iter().flat_map(|x| x.buffer);
         let is_in_place = buffers.next().is_some_and(|buffer| tap.in_place(buffer).is_some());
         let seen = match side {
             Side::Before => self.before(task, is_in_place, tap),
             Side::After => self.after(task, is_in_place, tap),
         };
         if let Err(error) = seen {
-            self.segment.run.state.lock().blinded.get_or_insert(error);
+            run.state.lock().blinded.get_or_insert(error);
         }
     }
 
