@@ -57,6 +57,9 @@ macro_rules! with_functions {
             optional {
                 "executor reuse" {
                     aclSetAclOpExecutorRepeatable(executor: *mut aclOpExecutor) -> aclnnStatus;
+                }
+                // Apart, since the call above also comes before destroying an executor.
+                "executor reuse" {
                     aclSetTensorAddr(
                         executor: *mut aclOpExecutor, index: usize, tensor: *mut aclTensor,
                         addr: *mut c_void

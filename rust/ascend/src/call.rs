@@ -154,6 +154,7 @@ impl Prepared {
     pub fn make_repeatable(&mut self, cx: &Current) -> bool {
         // SAFETY: the executor comes straight from its first phase.
         self.is_repeatable = cx.functions.aclSetAclOpExecutorRepeatable.is_some()
+            && cx.functions.aclSetTensorAddr.is_some()
             && unsafe { acl!(cx.functions, optional aclSetAclOpExecutorRepeatable(self.executor)) }
                 .is_ok();
         self.is_repeatable
