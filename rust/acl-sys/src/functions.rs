@@ -55,10 +55,10 @@ macro_rules! with_functions {
                 aclDestroyAclOpExecutor(executor: *mut aclOpExecutor) -> aclnnStatus;
             }
             optional {
-                "executor reuse" {
+                // Its own feature, since it also comes before destroying an executor that never ran.
+                "executor reuse and the orderly release of unused ones" {
                     aclSetAclOpExecutorRepeatable(executor: *mut aclOpExecutor) -> aclnnStatus;
                 }
-                // Apart, since the call above also comes before destroying an executor.
                 "executor reuse" {
                     aclSetTensorAddr(
                         executor: *mut aclOpExecutor, index: usize, tensor: *mut aclTensor,
