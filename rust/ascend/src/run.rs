@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ar_core::device::{Launch, Run};
-use ar_core::sync::{Monitor, lock};
+use ar_core::sync::{Latch, lock};
 use ar_core::{Error, Result};
 use smallvec::SmallVec;
 
@@ -46,12 +46,12 @@ struct State {
     work: Option<Arc<Work>>,
     /// The first error, and the first task whose results it makes void.
     failure: Option<(usize, Error)>,
-    ended: bool,
 }
 
 pub(crate) struct NpuRun {
     pub ordinal: u32,
-    state: Monitor<State>,
+    state: Mutex<State>,
+    ending: Latch<Result<()>>,
 }
 
 impl NpuRun {
@@ -77,12 +77,13 @@ impl NpuRun {
         }));
         Ok(Arc::new(Self {
             ordinal,
-            state: Monitor::new(State { work, failure: None, ended: false }),
+            state: Mutex::new(State { work, failure: None }),
+            ending: Latch::default(),
         }))
     }
 
     fn work(&self) -> Option<Arc<Work>> {
-        self.state.lock().work.clone()
+        lock(&self.state).work.clone()
     }
 
     pub fn checked_values(&self) -> usize {
@@ -110,14 +111,14 @@ impl NpuRun {
 
     /// Keeps the error of the earliest task, and of equals the first one.
     fn fail(&self, task: usize, error: Error) {
-        let failure = &mut self.state.lock().failure;
+        let failure = &mut lock(&self.state).failure;
         if failure.as_ref().is_none_or(|(first, _)| task < *first) {
             *failure = Some((task, error));
         }
     }
 
     pub fn outcome(&self) -> Result<()> {
-        self.state.lock().failure.as_ref().map_or(Ok(()), |(_, error)| Err(error.clone()))
+        lock(&self.state).failure.as_ref().map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
 
     /// The failure, as far as it is known yet, of a run whose results this one reads.
@@ -157,7 +158,7 @@ impl NpuRun {
     }
 
     fn failed_task(&self) -> Option<usize> {
-        self.state.lock().failure.as_ref().map(|(task, _)| *task)
+        lock(&self.state).failure.as_ref().map(|(task, _)| *task)
     }
 
     /// Waits for `streams`, and looks for faults. A fault fails every unfinished run of the device:
@@ -258,7 +259,7 @@ impl NpuRun {
             Ok(cx) => {
                 self.settle(&cx, work.streams.iter().map(|stream| &**stream));
                 if let Err(error) = work.dependencies(|run| run.wait()) {
-                    self.state.lock().failure = Some((0, error));
+                    lock(&self.state).failure = Some((0, error));
                 }
                 self.judge_checks(&cx, usize::MAX).unwrap_or_else(|error| self.fail(0, error));
                 if let Some(profiler) = work.launch.profiler.as_deref() {
@@ -275,10 +276,9 @@ impl NpuRun {
             alarm.unwrap_or_else(|error| self.fail(usize::MAX, error));
         }
         // Memory and observers are released first, so that a waiter finds them gone.
-        let held = self.state.lock().work.take();
+        let held = lock(&self.state).work.take();
         drop((held, work, queue));
-        self.state.lock().ended = true;
-        self.state.notify();
+        self.ending.set(self.outcome());
     }
 }
 
@@ -339,7 +339,6 @@ impl Run for NpuRun {
     fn drive(&self) {}
 
     fn poll(&self, timeout: Duration) -> Option<Result<()>> {
-        let ended = self.state.wait_until(|state| state.ended, Some(timeout)).ended;
-        ended.then(|| self.outcome())
+        self.ending.wait(timeout).cloned()
     }
 }

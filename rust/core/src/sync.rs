@@ -2,7 +2,7 @@
 
 #[cfg(not(feature = "shuttle"))]
 use std::sync as scheduled;
-use std::sync::PoisonError;
+use std::sync::{OnceLock, PoisonError};
 use std::time::Duration;
 
 use scheduled::atomic::{AtomicUsize, Ordering};
@@ -63,5 +63,51 @@ impl<T> Monitor<T> {
         if self.waiters.load(Ordering::Relaxed) > 0 {
             self.changed.notify_all();
         }
+    }
+}
+
+/// A value that is set once. Looking at it takes no lock, which a forked child might find held.
+pub struct Latch<T> {
+    value: OnceLock<T>,
+    signal: Monitor<()>,
+}
+
+impl<T> Default for Latch<T> {
+    fn default() -> Self {
+        Self { value: OnceLock::new(), signal: Monitor::default() }
+    }
+}
+
+impl<T> Latch<T> {
+    /// The first value stays.
+    pub fn set(&self, value: T) {
+        self.value.get_or_init(|| value);
+        // A waiter that saw no value has been counted by the time that it gives up this lock.
+        drop(self.signal.lock());
+        self.signal.notify();
+    }
+
+    /// `None` if it has not been set within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<&T> {
+        if self.value.get().is_none() && !timeout.is_zero() {
+            drop(self.signal.wait_until(|()| self.value.get().is_some(), Some(timeout)));
+        }
+        self.value.get()
+    }
+}
+
+#[cfg(all(test, not(feature = "shuttle")))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_latch_is_read_while_its_lock_is_held() {
+        let latch = Latch::default();
+        let held = latch.signal.lock();
+        assert_eq!(latch.wait(Duration::ZERO), None);
+        drop(held);
+        latch.set(7);
+        let _held = latch.signal.lock();
+        assert_eq!(latch.wait(Duration::from_secs(1)), Some(&7));
     }
 }

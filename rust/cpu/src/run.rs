@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use ar_core::device::{Launch, Run, Side, Snapshot, Tap, TaskTimes};
 use ar_core::program::Program;
-use ar_core::sync::Monitor;
+use ar_core::sync::{Latch, Monitor};
 use ar_core::{Error, HostBuffer, Result};
 
 use crate::executable::CpuExecutable;
@@ -30,11 +30,11 @@ struct State {
     /// Threads that have yet to finish their part.
     busy: usize,
     error: Option<Error>,
-    ended: bool,
 }
 
 pub(crate) struct CpuRun {
     state: Monitor<State>,
+    outcome: Latch<Result<()>>,
 }
 
 impl CpuRun {
@@ -48,9 +48,8 @@ impl CpuRun {
             busy: if inline { 1 } else { executable.lanes.len() },
             work: Some(Arc::new(Work { executable, launch })),
             error: None,
-            ended: false,
         };
-        Self { state: Monitor::new(state) }
+        Self { state: Monitor::new(state), outcome: Latch::default() }
     }
 
     pub fn run_lane(&self, lane: usize) {
@@ -88,14 +87,13 @@ impl CpuRun {
         let last = if state.busy == 0 { state.work.take() } else { None };
         let error = state.error.clone();
         drop(state);
+        self.state.notify();
         if let Some(work) = last {
             let alarm = work.end_observer(error.as_ref()).err();
             // Memory and observers are released first, so that a waiter finds them gone.
             drop(work);
-            let mut state = self.state.lock();
-            (state.error, state.ended) = (error.or(alarm), true);
+            self.outcome.set(error.or(alarm).map_or(Ok(()), Err));
         }
-        self.state.notify();
     }
 }
 
@@ -111,8 +109,7 @@ impl Run for CpuRun {
     }
 
     fn poll(&self, timeout: Duration) -> Option<Result<()>> {
-        let state = self.state.wait_until(|state| state.ended, Some(timeout));
-        state.ended.then(|| state.error.clone().map_or(Ok(()), Err))
+        self.outcome.wait(timeout).cloned()
     }
 }
 

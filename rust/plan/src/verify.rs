@@ -145,10 +145,7 @@ impl Shadow {
             program.regions[arg.region].0,
             Region::Workspace | Region::Output(_) | Region::Kept(_)
         );
-        self.split_at(bytes.start);
-        self.split_at(bytes.end);
-        let mut pieces = 0;
-        for (&start, span) in self.0.range_mut(bytes.clone()) {
+        let play = |start: usize, span: &mut Span| {
             let fault = |fault| Err((fault, start..span.end));
             let writer = span.written.map(|(writer, _)| writer);
             let readers = if writes { &span.readers[..] } else { &[] };
@@ -173,10 +170,17 @@ impl Shadow {
             } else {
                 span.readers.push(task);
             }
-            pieces += 1;
+            Ok(())
+        };
+        // Most accesses are to exactly what an earlier one wrote.
+        if let Some(span) = self.0.get_mut(&bytes.start).filter(|span| span.end == bytes.end) {
+            return play(bytes.start, span);
         }
+        self.split_at(bytes.start);
+        self.split_at(bytes.end);
+        self.0.range_mut(bytes.clone()).try_for_each(|(&start, span)| play(start, span))?;
         // The first piece now spans the whole write.
-        if writes && pieces > 1 {
+        if writes {
             self.0.extract_if(bytes.start + 1..bytes.end, |_, _| true).for_each(drop);
         }
         Ok(())

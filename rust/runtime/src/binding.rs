@@ -44,7 +44,7 @@ impl Runner {
         workspace: Option<Tensor>,
     ) -> Result<Arc<Binding>> {
         let (graph, size) = (plan.graph(), plan.layout().workspace_size);
-        ensure!(plan.runner_id == self.id(), "the plan is another runner's");
+        ensure!(plan.runner_id() == self.id(), "the plan is another runner's");
         ensure!(inputs.len() == graph.inputs().len(), "expected {} inputs", graph.inputs().len());
         let bind = || {
             let binding = Binding {
@@ -121,7 +121,7 @@ impl Binding {
         let (plan, runner, segments) = (&self.plan, &self.runner, self.plan.segments());
         let fetch = |&(value, node): &(ValueId, usize)| {
             check_parameter(plan.desc(value))
-                .map_err(|error| error.within(plan.graph().label(node, plan.runner_id)))?;
+                .map_err(|error| error.within(plan.graph().label(node, plan.runner_id())))?;
             Ok((value, self.holder_of(value).read()?))
         };
         let fetched =

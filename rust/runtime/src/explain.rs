@@ -18,12 +18,12 @@ impl Plan {
         };
         let (inputs, outputs) = info.tensors.split_at(info.input_count);
         let node = self.program().tasks[task].node;
-        let outputs = match self.graph.finisher(node) {
+        let outputs = match self.graph().finisher(node) {
             same if same == node => list(outputs),
             // Its own outputs are only its results' shapes.
             next => {
-                let result = |&value: &ValueId| self.graph.values()[value].signature.ge_info();
-                self.graph.nodes()[next].outputs.iter().map(result).collect::<Vec<_>>().join(",")
+                let result = |&value: &ValueId| self.graph().values()[value].signature.ge_info();
+                self.graph().nodes()[next].outputs.iter().map(result).collect::<Vec<_>>().join(",")
             }
         };
         format!("{} IN[{}] OUT[{outputs}]", info.type_name, list(inputs))
@@ -31,17 +31,17 @@ impl Plan {
 
     /// The name of a task's node, such as `LinearOperation_0_1_2`.
     pub fn task_name(&self, task: usize) -> String {
-        self.graph.name_of(Child::Node(self.program().tasks[task].node), self.runner_id)
+        self.graph().name_of(Child::Node(self.program().tasks[task].node), self.runner_id())
     }
 
     /// The folder of a task's node in a dump.
     pub fn task_path(&self, task: usize) -> String {
-        self.graph.path_of(Child::Node(self.program().tasks[task].node), self.runner_id)
+        self.graph().path_of(Child::Node(self.program().tasks[task].node), self.runner_id())
     }
 
     /// `input "x"`, and the like.
     pub fn region_name(&self, region: Region) -> String {
-        let graph = &self.graph;
+        let graph = self.graph();
         match region {
             Region::Workspace | Region::Kept(_) | Region::Carried(_) | Region::Tiling(_) => {
                 region.to_string()
@@ -91,13 +91,13 @@ impl Plan {
     fn type_of(&self, value: ValueId) -> String {
         match self.knows(value) {
             true => self.desc(value).to_string(),
-            false => self.graph.values()[value].signature.show(self.graph.dim_names()),
+            false => self.graph().values()[value].signature.show(self.graph().dim_names()),
         }
     }
 
     /// Each point at which the host waits for the device inside a run, with its causes.
     pub fn host_syncs(&self) -> Vec<String> {
-        let (graph, id) = (&self.graph, self.runner_id);
+        let (graph, id) = (self.graph(), self.runner_id());
         let cause = |&(value, reader): &(ValueId, usize)| {
             if matches!(graph.nodes()[reader].op, Op::Collect(_)) {
                 return format!("{} decides the shapes of its results", graph.label(reader, id));
@@ -141,14 +141,15 @@ impl Plan {
         let (program, layout) = (self.program(), self.layout());
         let waits: usize = program.tasks.iter().map(|task| task.waits.len()).sum();
         let mut lines = vec![
-            format!("Plan of {}", self.graph.name_of(Child::Scope(0), self.runner_id)),
+            format!("Plan of {}", self.graph().name_of(Child::Scope(0), self.runner_id())),
             format!(
                 "  tasks: {}, streams: {}, waits: {waits}",
                 program.tasks.len(),
                 program.stream_count
             ),
         ];
-        for (kind, ports) in [("input", self.graph.inputs()), ("output", self.graph.outputs())] {
+        for (kind, ports) in [("input", self.graph().inputs()), ("output", self.graph().outputs())]
+        {
             lines.extend(
                 ports
                     .iter()
@@ -184,7 +185,7 @@ impl Plan {
             if self.is_last() { "\nTasks" } else { "\nTasks before the first of those" }.to_owned(),
         );
         for (index, task) in program.tasks.iter().enumerate() {
-            let label = self.graph.label(task.node, self.runner_id);
+            let label = self.graph().label(task.node, self.runner_id());
             lines.push(format!("{index:>4}  stream {}  {label}", task.stream));
             for &awaited in &task.waits {
                 let stream = program.tasks[awaited].stream;

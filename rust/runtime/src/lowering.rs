@@ -24,6 +24,11 @@ pub(crate) struct TaskInfo {
     pub custom: Option<Arc<CustomTask>>,
 }
 
+/// The buffer of a value or a temporary.
+pub(crate) fn buffer_of(graph: &Graph, tensor: usize) -> usize {
+    graph.values().get(tensor).map_or(tensor, |value| value.storage)
+}
+
 /// Collects the nodes' tasks.
 pub(crate) struct Lowered<'a> {
     graph: &'a Graph,
@@ -115,8 +120,7 @@ impl<'a> Lowered<'a> {
             Operand::Output(port) => node.outputs[port],
             Operand::Temporary(number) => first_temporary + number,
         };
-        let buffer_of =
-            |&tensor: &usize| self.graph.values().get(tensor).map_or(tensor, |v| v.storage);
+        let buffer_of = |&tensor: &usize| buffer_of(self.graph, tensor);
         let last = lowering.tasks.len() - 1;
         for (number, task) in lowering.tasks.iter().enumerate() {
             let tensors: SmallVec<_> =

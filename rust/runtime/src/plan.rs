@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::check::{self, CheckedProgram};
 use crate::dump::Schedule;
-use crate::lowering::{Lowered, TaskInfo};
+use crate::lowering::{Lowered, TaskInfo, buffer_of};
 use crate::shapes::Shapes;
 use crate::{Options, Tensor};
 
@@ -32,8 +32,6 @@ pub(crate) struct Source {
 
 /// One segment of a graph, for one set of shapes. Most graphs have only one.
 pub struct Plan {
-    pub(crate) graph: Arc<Graph>,
-    pub(crate) runner_id: u64,
     /// Its descriptors are the graph's values and then the temporaries. Buffers are numbered alike.
     pub(crate) shapes: Shapes,
     /// What the runner's cache knows it by.
@@ -85,8 +83,6 @@ impl Plan {
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
             dump_schedule: ForkSafe::default(),
-            graph: graph.clone(),
-            runner_id: *runner_id,
             source,
             shapes,
             key,
@@ -99,7 +95,11 @@ impl Plan {
     }
 
     pub fn graph(&self) -> &Arc<Graph> {
-        &self.graph
+        &self.source.graph
+    }
+
+    pub(crate) fn runner_id(&self) -> u64 {
+        self.source.runner_id
     }
 
     pub fn segments(&self) -> &Segments {
@@ -149,7 +149,7 @@ impl Plan {
     }
 
     pub(crate) fn blame(&self, task: usize, error: Error) -> Error {
-        let node = self.graph.label(self.program.tasks[task].node, self.runner_id);
+        let node = self.graph().label(self.program.tasks[task].node, self.runner_id());
         error.within(format_args!("{node}: {}", self.task_info(task))).at_task(task)
     }
 
@@ -157,15 +157,14 @@ impl Plan {
         &self.shapes.descs[value]
     }
 
-    /// The buffer of a value or a temporary.
     pub(crate) fn buffer_of(&self, tensor: usize) -> usize {
-        self.graph.values().get(tensor).map_or(tensor, |value| value.storage)
+        buffer_of(self.graph(), tensor)
     }
 
     /// The host's copy of a tensor that is a constant.
     pub(crate) fn weight_of(&self, tensor: usize) -> Option<&Arc<HostBuffer>> {
-        match self.graph.values().get(self.buffer_of(tensor))?.home? {
-            Region::Weight(index) => Some(&self.graph.constants()[index].data),
+        match self.graph().values().get(self.buffer_of(tensor))?.home? {
+            Region::Weight(index) => Some(&self.graph().constants()[index].data),
             _ => None,
         }
     }
@@ -195,7 +194,7 @@ impl Plan {
             ar_core::ensure!(exists, "task {task} does not wait for task {awaited}");
             Arc::make_mut(&mut program).tasks[task].waits.retain(|&other| other != awaited);
         }
-        let name = |task: usize| self.graph.label(program.tasks[task].node, self.runner_id);
+        let name = |task: usize| self.graph().label(program.tasks[task].node, self.runner_id());
         ar_plan::verify(&program).map_err(|violation| Error::new(violation.describe(name)))
     }
 }

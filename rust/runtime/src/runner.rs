@@ -186,7 +186,7 @@ impl Runner {
         let plan =
             Arc::new(Plan::new(source, segment, key.clone(), shapes, &self.device, self.options)?);
         let mut state = self.state.lock();
-        let is_current = Arc::ptr_eq(&state.source.graph, &plan.graph);
+        let is_current = Arc::ptr_eq(&state.source.graph, plan.graph());
         if is_current && state.plans.push(key, plan.clone()).is_some() {
             self.stats.cache_evictions.add_one();
         }

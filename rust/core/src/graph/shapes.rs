@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Graph, Node, Value, ValueId};
+use super::{Graph, Node, ValueId};
 use crate::layout::stored_desc;
 use crate::op::{Inference, Outputs};
 use crate::program::Region;
@@ -72,12 +72,13 @@ impl Graph {
     /// A descriptor for every value: the real one for inputs, constants and variables, for these
     /// lengths of the named dimensions, and a placeholder for the others.
     pub fn declared_descs(&self, dim_lengths: &[usize]) -> Result<Vec<TensorDesc>> {
-        let placeholder = TensorDesc::new(DType::U8, &[0])?;
-        let desc = |value: &Value| match value.home {
-            None | Some(Region::Output(_)) => Ok(placeholder),
-            Some(_) => describe(&value.signature, dim_lengths),
-        };
-        self.values.iter().map(desc).collect()
+        let mut descs = vec![TensorDesc::new(DType::U8, &[0])?; self.values.len()];
+        for (desc, value) in descs.iter_mut().zip(&self.values) {
+            if !matches!(value.home, None | Some(Region::Output(_))) {
+                *desc = describe(&value.signature, dim_lengths)?;
+            }
+        }
+        Ok(descs)
     }
 
     /// The outputs of `node`, whose operator is `op` once its late parameters are filled in.

@@ -8,12 +8,11 @@ mod matmul;
 mod movement;
 mod ordering;
 mod reduction;
+mod transfer;
 mod view;
 
 pub use attention::{PagedAttention, ReshapeAndCache, Rope};
-pub use custom::{
-    Attributes, Collect, Custom, Definition, Direction, Memcpy, TransData, check_capacity, intern,
-};
+pub use custom::{Attributes, Collect, Custom, Definition, intern};
 pub use elementwise::{Binary, BinaryFn, Cast, Unary, UnaryFn, Where};
 pub use inference::{Axes, DimSpec, Inference, axis_index};
 pub use matmul::MatMul;
@@ -22,6 +21,7 @@ pub use movement::{
 };
 pub use ordering::{Arange, CumSum, Merge, Scatter, ShapeOf, TakeAlong, TopK};
 pub use reduction::{ArgReduce, ArgReduceFn, LayerNorm, Reduce, ReduceFn, RmsNorm, Softmax};
+pub use transfer::{Direction, Memcpy, TransData, check_capacity};
 pub use view::{ExpandDims, Reshape, Squeeze};
 
 use serde::{Deserialize, Serialize};

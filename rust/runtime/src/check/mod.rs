@@ -15,7 +15,7 @@ use ar_core::device::{
     Device, Executable, Kernel, Launch, Observer, Profiler, Run, Side, Snapshot, Tap, TaskTimes,
 };
 use ar_core::program::Program;
-use ar_core::sync::Monitor;
+use ar_core::sync::Latch;
 use ar_core::{Error, Result};
 
 pub(crate) use node::Draft;
@@ -74,8 +74,7 @@ impl Executable for CheckedProgram {
             let ended = launch.observer.as_ref().map(|x| x.end(outcome.as_ref().err(), None));
             // Memory and observers are released first, so that a waiter finds them gone.
             drop((self, launch));
-            *ending.0.lock() = Some(outcome.and(ended.unwrap_or(Ok(()))));
-            ending.0.notify();
+            ending.0.set(outcome.and(ended.unwrap_or(Ok(()))));
         };
         let thread = std::thread::Builder::new().name("ar-check".into());
         thread.spawn(work).map_err(|cause| Error::new(cause).within("cannot start a thread"))?;
@@ -84,13 +83,13 @@ impl Executable for CheckedProgram {
 }
 
 #[derive(Default)]
-struct CheckedRun(Monitor<Option<Result<()>>>);
+struct CheckedRun(Latch<Result<()>>);
 
 impl Run for CheckedRun {
     fn drive(&self) {}
 
     fn poll(&self, timeout: Duration) -> Option<Result<()>> {
-        self.0.wait_until(Option::is_some, Some(timeout)).clone()
+        self.0.wait(timeout).cloned()
     }
 }
 

@@ -101,7 +101,7 @@ impl Excerpts {
 impl Record {
     /// The memory that it holds on to, besides weights.
     pub fn bytes(&self) -> usize {
-        let ports = self.plan.graph.nodes()[self.node].inputs.iter().zip(&self.inputs);
+        let ports = self.plan.graph().nodes()[self.node].inputs.iter().zip(&self.inputs);
         let inputs = ports.filter(|&(&value, _)| self.plan.weight_of(value).is_none());
         let all = inputs.map(|(_, data)| data).chain(self.outputs.iter().map(|(_, data)| data));
         all.flatten().map(|data| data.len()).sum()
@@ -130,7 +130,7 @@ impl Record {
             step.add_row((order.next().unwrap_or(0), 0), &entry, &statistics, 0);
             Ok(())
         };
-        let values = &plan.graph.nodes()[*node].inputs;
+        let values = &plan.graph().nodes()[*node].inputs;
         for (index, (&value, data)) in values.iter().zip(&self.inputs).enumerate() {
             add(&place, Slot::usual(false, index), &form.inputs, plan.desc(value), data)?;
         }

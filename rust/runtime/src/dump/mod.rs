@@ -134,7 +134,7 @@ impl Watcher for Dumper {
         let (Start { plan, device, number }, session) = (*start, &self.session);
         session.check()?;
         let number = self.is_configured.then_some(number);
-        let Some(run) = session.count_run(plan.runner_id, device, number) else {
+        let Some(run) = session.count_run(plan.runner_id(), device, number) else {
             return Ok(None);
         };
         let (schedule, selection) = (Schedule::of(plan, &session.selection), &session.selection);

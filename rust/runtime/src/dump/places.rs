@@ -9,7 +9,7 @@ use crate::Plan;
 
 impl Plan {
     pub(super) fn place_of(&self, child: Child) -> Place {
-        let levels = self.graph.lineage(child, self.runner_id).into_iter();
+        let levels = self.graph().lineage(child, self.runner_id()).into_iter();
         levels.fold(Place::default(), |above, (n, kind)| above.below(n, &folder_name(&kind)))
     }
 
@@ -24,9 +24,9 @@ impl Plan {
         if self.segments().placements[node].segment > self.segment() {
             return DumpForm::own("");
         }
-        let inputs = self.graph.nodes()[node].inputs.iter();
+        let inputs = self.graph().nodes()[node].inputs.iter();
         let inputs: Vec<_> = inputs.map(|&value| Signature::from(self.desc(value))).collect();
-        self.shapes.op(&self.graph, node).dump_form(&inputs)
+        self.shapes.op(self.graph(), node).dump_form(&inputs)
     }
 
     /// The paths and contents of an operator's parameters and, if asked, its tiling.

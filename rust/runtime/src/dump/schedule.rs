@@ -117,7 +117,7 @@ impl Builder<'_> {
     fn visit(&mut self, child: Child) -> Topology {
         let (graph, place) = (self.plan.graph(), self.plan.place_of(child));
         let mut topology = Topology {
-            op_name: graph.name_of(child, self.plan.runner_id),
+            op_name: graph.name_of(child, self.plan.runner_id()),
             op_type: graph.kind_of(child),
             param: "".into(),
             in_tensors: Vec::new(),
@@ -215,7 +215,7 @@ impl Builder<'_> {
                 let (inputs, outputs) = ports.split_at(info.input_count);
                 self.add_files(&place, Owner::Task(task), false, inputs, &[]);
                 // What a task leaves for the next segment to collect is addresses, and no result.
-                if plan.graph.finisher(node) == node {
+                if plan.graph().finisher(node) == node {
                     self.add_files(&place, Owner::Task(task), true, outputs, &[]);
                 }
             }

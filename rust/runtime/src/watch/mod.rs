@@ -174,7 +174,7 @@ struct Sentry {
 
 impl Watcher for Sentry {
     fn begin(self: Arc<Self>, start: &Start) -> Result<Option<Box<dyn RunWatcher>>> {
-        let (runner, device) = (start.plan.runner_id, start.device);
+        let (runner, device) = (start.plan.runner_id(), start.device);
         let number = *lock(&self.shared.runs).entry(runner).and_modify(|n| *n += 1).or_insert(0);
         let run = WatchedRun::new(self.shared.clone(), RunId { number, runner, device });
         Ok(Some(Box::new(observer::Segments { run: Arc::new(run), queue: self.queue.clone() })))

@@ -86,11 +86,11 @@ impl WatchObserver {
         if segment.operator_of(task) != node {
             return Ok(());
         }
-        let (inputs, op) = (segment.inputs(node), &plan.graph.nodes()[node].op);
+        let (inputs, op) = (segment.inputs(node), &plan.graph().nodes()[node].op);
         let mut wanted = SmallVec::<[_; 4]>::new();
         if plan.program().starts_node(task) {
             let outlasts = |port| {
-                is_in_place && plan.graph.finisher(node) == node && !op.in_place().contains(&port)
+                is_in_place && plan.graph().finisher(node) == node && !op.in_place().contains(&port)
             };
             let ports = inputs.iter().enumerate().filter(|&(port, _)| !outlasts(port));
             wanted.extend(ports.map(|(port, &value)| (Port::Input(port), value)));
@@ -107,7 +107,7 @@ impl WatchObserver {
     fn after(&self, task: usize, is_in_place: bool, tap: &dyn Tap) -> Result<()> {
         let (segment, plan) = (&self.segment, &self.segment.plan);
         let node = segment.operator_of(task);
-        let is_last = plan.graph.finisher(node) == plan.program().tasks[task].node;
+        let is_last = plan.graph().finisher(node) == plan.program().tasks[task].node;
         if !is_last || !plan.program().ends_node(task) {
             return Ok(());
         }
@@ -125,7 +125,7 @@ impl WatchObserver {
 impl Observer for WatchObserver {
     fn observe(&self, task: usize, side: Side, tap: &dyn Tap) {
         let Segment { run, plan } = &*self.segment;
-        let op = &plan.graph.nodes()[plan.program().tasks[task].node].op;
+        let op = &plan.graph().nodes()[plan.program().tasks[task].node].op;
         // An update in place only moves values, and its variable may be a whole cache.
         if run.shared.options.trigger == Trigger::Overflow && !op.in_place().is_empty() {
             return;

@@ -45,7 +45,7 @@ impl WatchedRun {
     }
 
     pub fn record_of(&self, plan: &Arc<Plan>, node: usize) -> Record {
-        let inputs = plan.graph.nodes()[node].inputs.iter();
+        let inputs = plan.graph().nodes()[node].inputs.iter();
         let inputs = inputs.map(|&value| plan.weight_of(value).cloned()).collect();
         let (plan, outputs) = (plan.clone(), Default::default());
         Record { run: self.id, plan, node, inputs, outputs, task: None, fault: None }
@@ -58,7 +58,7 @@ impl WatchedRun {
     }
 
     pub fn is_ignored(&self, plan: &Plan, node: usize) -> bool {
-        let names = plan.graph.lineage(Child::Node(node), 0);
+        let names = plan.graph().lineage(Child::Node(node), 0);
         let is_named = |prefix: &String| {
             names.iter().any(|(_, name)| name.to_lowercase().starts_with(&prefix.to_lowercase()))
         };
@@ -77,7 +77,7 @@ impl WatchedRun {
         }
         drop(ring);
         let (Some(wrong), Some(mut records)) = (wrong, history) else { return };
-        let (node, label) = (record.node, record.plan.graph.label(record.node, self.id.runner));
+        let (node, label) = (record.node, record.plan.graph().label(record.node, self.id.runner));
         records.push(record);
         let alarm = &mut self.state.lock().alarm;
         if alarm.as_ref().is_none_or(|first| node < first.node) {

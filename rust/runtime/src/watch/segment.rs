@@ -31,11 +31,11 @@ pub(super) fn copy(bytes: Option<&[u8]>) -> Result<Data> {
 
 impl Segment {
     pub fn inputs(&self, node: usize) -> &[usize] {
-        &self.plan.graph.nodes()[node].inputs
+        &self.plan.graph().nodes()[node].inputs
     }
 
     pub fn outputs(&self, node: usize) -> &[usize] {
-        &self.plan.graph.nodes()[self.plan.graph.finisher(node)].outputs
+        &self.plan.graph().nodes()[self.plan.graph().finisher(node)].outputs
     }
 
     pub fn task_inputs(&self, task: usize) -> &[usize] {
@@ -46,7 +46,7 @@ impl Segment {
     /// The operator that a task is part of, even one that only collects its results.
     pub fn operator_of(&self, task: usize) -> usize {
         let node = self.plan.program().tasks[task].node;
-        node - usize::from(matches!(self.plan.graph.nodes()[node].op, Op::Collect(_)))
+        node - usize::from(matches!(self.plan.graph().nodes()[node].op, Op::Collect(_)))
     }
 
     fn read<'a>(&self, tap: Option<&'a dyn Tap>, tensor: usize) -> Option<&'a [u8]> {
@@ -104,7 +104,7 @@ impl Segment {
         let inputs = self.inputs(node).iter().zip(record.inputs.iter().map(Some));
         let held = |index: usize| record.outputs.get(index).map(|(_, data)| data);
         let outputs = self.outputs(node).iter().zip((0..).map(held));
-        let op = &plan.graph.nodes()[node].op;
+        let op = &plan.graph().nodes()[node].op;
         let judge =
             || options.trigger.judge(op, inputs.filter_map(tensor), outputs.filter_map(tensor));
         let wrong =
