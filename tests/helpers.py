@@ -16,7 +16,7 @@ DTYPES = [*FLOATS, *INTEGERS, np.dtype("bool")]
 
 # All that the npu device may refuse.
 ACLNN_LACKS = re.compile(
-    r"aclnn(Matmul|Addmm|Tanh|Sigmoid|Silu|GeluV2|LayerNorm|RmsNorm) does not take float64"
+    r"aclnn(Matmul|Addmm|Tanh|Silu|GeluV2|LayerNorm|RmsNorm) does not take float64"
     r"|aclnn((Ge|Gt|Le|Lt|RemainderTensor)Tensor|FloorDivide) does not take uint64"
     r"|aclnn(M(ax|in)imum|Am(ax|in)|ArgM(ax|in)|Topk) does not take uint64"
     r"|aclnnMatmul does not take u?int"

@@ -88,6 +88,12 @@ def test_exact_binary(device, rng, name, dtype):
         expect_like_numpy(device, name, x[:, None], x)
 
 
+@pytest.mark.parametrize("name", ["floor_divide", "remainder"])
+def test_a_float_quotient_is_not_rounded_before_it_is_floored(device, name):
+    x, y = np.float32([1, 1e9, 1e10, -1e9, 3e38]), np.float32([0.1, 7, 3, 7, 0.1])
+    expect_like_numpy(device, name, x, y)
+
+
 def test_power(device, rng):
     bases, exponents = np.arange(-5, 6, dtype="int32")[:, None], np.arange(40, dtype="int32")
     assert_same(evaluate(device, ops.power, bases, exponents), bases**exponents)

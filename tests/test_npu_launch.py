@@ -103,6 +103,13 @@ def test_a_chip_without_capture_launches_each_task(device):
     assert (calls["aclmdlRICaptureBegin"], calls["aclnnTanh"]) == (0, 1)
 
 
+@pytest.mark.parametrize("code", [207001, 207005, 207007, 207008, 207009, 207010, 207018])
+def test_a_capture_that_runs_short_does_not_fail_the_run(device, code):
+    simulator.set("aclmdlRICaptureBegin", code)
+    calls = steady_calls(ar.Runner(two_streams(), device), device)
+    assert (calls["aclmdlRIExecuteAsync"], calls["aclnnTanh"]) == (0, 1)
+
+
 def test_each_queued_replay_reports_its_own_bad_index(device):
     g = ar.Graph("G")
     turn = g.variable("turn", np.zeros((), "int32"))

@@ -59,7 +59,8 @@ def _attention(x: Value, y: Value) -> list[Value]:
 def _with_nan(x: Value, _: Value) -> list[Value]:
     """The vendor's pages do not say what these do with NaN, or with ties."""
     holed, tied = ops.where(x > 2, np.nan, x), ops.floor(x)
-    return [holed.max(1), holed.argmax(1), ops.maximum(holed, 0), ops.relu(holed), tied.argmin(1)]
+    largest = [holed.max(1), holed.argmax(1), ops.maximum(holed, 0), ops.relu(holed)]
+    return [*largest, holed.min(1), ops.minimum(holed, 0), ops.softmax(holed), tied.argmin(1)]
 
 
 def _on_streams(x: Value, y: Value) -> Value:

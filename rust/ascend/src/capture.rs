@@ -37,6 +37,10 @@ pub(crate) fn is_out_of_resources(status: &Status) -> bool {
         ACL_ERROR_RT_NO_STREAM_RESOURCE,
         ACL_ERROR_RT_NO_EVENT_RESOURCE,
         ACL_ERROR_RT_NO_MODEL_RESOURCE,
+        ACL_ERROR_RT_NO_NOTIFY_RESOURCE,
+        ACL_ERROR_RT_RESOURCE_ALLOC_FAIL,
+        ACL_ERROR_RT_MEMORY_ALLOCATION,
+        ACL_ERROR_RT_DEVICE_OOM,
     ])
 }
 
@@ -105,7 +109,7 @@ impl Capture {
         let (main, mut marks) = (kit.lanes[0].stream.clone(), Vec::new());
         // SAFETY: the tasks are stored, and run only when `Stream::replay` is given its promise.
         let model = main.capture(issuer.cx, || unsafe { issuer.issue(tasks, kit, &mut marks) });
-        // Nothing says what state a failed capture leaves its streams in.
+        // Only the first stream is sure to have left a capture that failed.
         self.segments.push(Segment::Replayed(model.inspect_err(|_| *kit = Kit::default())?));
         self.marks.extend(marks);
         self.streams.extend(kit.lanes.iter().map(|lane| lane.stream.clone()));

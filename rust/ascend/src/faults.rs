@@ -25,7 +25,7 @@ type Getter = unsafe extern "C" fn(*const aclrtExceptionInfo) -> u32;
 static GETTERS: OnceLock<[Getter; 4]> = OnceLock::new();
 static FAULTS: LazyLock<Monitor<Vec<Fault>>> = LazyLock::new(Monitor::default);
 
-/// Runs on a thread of AscendCL's, where it may call nothing but the getters.
+/// Runs on AscendCL's threads, perhaps several at once, where it may call nothing but the getters.
 unsafe extern "C" fn on_fault(info: *mut aclrtExceptionInfo) {
     let Some(getters) = GETTERS.get() else { return };
     // SAFETY: `info` is valid during this call.

@@ -65,7 +65,7 @@ pub(crate) fn meaning(code: i32) -> &'static str {
         207000 => "not supported",
         207001 | 207018 => "out of memory",
         207004 => "no device",
-        207005 | 207010 => "out of device resources",
+        207005 | 207009 | 207010 => "out of device resources",
         207007 => "out of events",
         207008 => "out of streams",
         361001 => "a runtime call failed",

@@ -100,6 +100,10 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
         _ if tensors.len() == 2 => {
             out.write(x.numbers().into_iter().map(|x| unary(operator, x, operands)))
         }
+        RemainderTensorTensor if x.kind.is_float() && x.kind != Kind::F64 => {
+            let pairs = spread(0).numbers().into_iter().zip(spread(1).numbers());
+            out.write(pairs.map(|(x, y)| rough_remainder(x.float() as f32, y.float() as f32)));
+        }
         _ => {
             let alpha = scalars.first().copied().unwrap_or(Int(1));
             let pairs = spread(0).numbers().into_iter().zip(spread(1).numbers());
@@ -143,6 +147,11 @@ fn unary(operator: Operator, x: Number, operands: &Operands) -> Number {
         (GeluV2, _) => v / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (v + 0.044715 * v.powi(3))).tanh()),
         _ => unreachable!("{operator:?} is not unary"),
     })
+}
+
+/// The page's formula with each step rounded, as on an AI Core. float64 goes to an exact AI CPU kernel.
+fn rough_remainder(x: f32, y: f32) -> Number {
+    Float((x - (x / y).floor() * y).into())
 }
 
 fn binary(operator: Operator, x: Number, y: Number, alpha: Number) -> Outcome<Number> {

@@ -19,16 +19,10 @@ const INDICES: &[Kind] = &[I32, I64];
 fn data_kinds(operator: Operator) -> &'static [Kind] {
     match operator {
         Cast => EVERY,
-        Matmul
-        | Addmm
-        | Tanh
-        | Sigmoid
-        | GeluV2
-        | Silu
-        | LayerNorm
-        | RmsNorm
-        | RotaryPositionEmbedding => NARROW_FLOATS,
-        Sqrt | Rsqrt | Exp | Log | Sin | Cos | Softmax | Ceil | Div | Mean => FLOATS,
+        Matmul | Addmm | Tanh | GeluV2 | Silu | LayerNorm | RmsNorm | RotaryPositionEmbedding => {
+            NARROW_FLOATS
+        }
+        Sqrt | Rsqrt | Exp | Log | Sin | Cos | Sigmoid | Softmax | Ceil | Div | Mean => FLOATS,
         Erf => &[F16, F32, F64],
         Relu => &[F16, BF16, F32, I8, I32, I64],
         InplaceMaskedFillScalar => &[F16, BF16, F32, I8, I32, I64, Bool],

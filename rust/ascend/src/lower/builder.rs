@@ -49,15 +49,9 @@ pub(super) fn accepts(operator: Operator, dtype: DType) -> bool {
     let is_narrow_float = matches!(dtype, F16 | BF16 | F32);
     match operator {
         Cast => true,
-        Matmul
-        | Addmm
-        | Tanh
-        | Sigmoid
-        | GeluV2
-        | Silu
-        | LayerNorm
-        | RmsNorm
-        | RotaryPositionEmbedding => is_narrow_float,
+        Matmul | Addmm | Tanh | GeluV2 | Silu | LayerNorm | RmsNorm | RotaryPositionEmbedding => {
+            is_narrow_float
+        }
         Relu => is_narrow_float || matches!(dtype, I8 | I32 | I64),
         InplaceMaskedFillScalar => is_narrow_float || matches!(dtype, I8 | I32 | I64 | Bool),
         Neg => dtype.is_float() || matches!(dtype, I8 | I32 | I64),

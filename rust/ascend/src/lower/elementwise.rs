@@ -109,6 +109,12 @@ pub(super) fn binary(
     })
 }
 
+/// Only the float64 kernel, on the AI CPU, is exact. The others can give more than the divisor.
+fn float_remainder(b: &mut Builder, x: Tensor, y: Tensor, out: Tensor) -> Result<()> {
+    let (x, y) = (b.cast(x, DType::F64)?, b.cast(y, DType::F64)?);
+    b.through(DType::F64, out, |b, out| b.pair_into(Operator::RemainderTensorTensor, x, y, out))
+}
+
 /// NumPy's `//` and `%`. aclnn's differ for a divisor of 0, are exact for int32 only up to 2^24,
 /// and take `floor(x / y)` of floats, which rounds before it floors.
 fn floor_divide(
@@ -122,8 +128,7 @@ fn floor_divide(
         if x.dtype.is_integer() && x.dtype != DType::U64 { DType::I64 } else { widened(x.dtype) };
     let (x, y, dims) = (b.cast(x, dtype)?, b.cast(y, dtype)?, &out.dims);
     if dtype.is_float() && function == BinaryFn::Remainder {
-        return b
-            .through(dtype, out, |b, out| b.pair_into(Operator::RemainderTensorTensor, x, y, out));
+        return b.through(dtype, out, |b, out| float_remainder(b, x, y, out));
     }
     let zero = b.constant(dtype, 0)?;
     let by_zero = b.pair(Operator::EqTensor, y.signed(), zero.signed(), DType::Bool, &y.dims)?;
@@ -138,7 +143,7 @@ fn floor_divide(
         let result = b.pair(operator, x, divisor, dtype, dims)?;
         return b.through(dtype, out, |b, out| b.select_into(out, by_zero, zero, result));
     }
-    let rest = b.pair(Operator::RemainderTensorTensor, x, y, dtype, dims)?;
+    let rest = b.make(dtype, dims, |b, out| float_remainder(b, x, y, out))?;
     let multiple = b.pair(Operator::Sub, x, rest, dtype, dims)?;
     let quotient = b.pair(Operator::Div, multiple, y, dtype, dims)?;
     let quotient =
