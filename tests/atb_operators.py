@@ -281,14 +281,14 @@ def reshape_and_cache(m, count=2, nz=False):
     return "ReshapeAndCache", None, [*new, *before, slots], after
 
 
-def attention(m, q, k, v, scale, bias):
+def attention(m, q, k, v, scale, bias, clamp=np.inf):
     """Head by head, for one sequence of `[positions, heads, head size]`."""
     y, share = np.empty((*q.shape[:2], v.shape[2]), "float32"), q.shape[1] // k.shape[1]
     bias = np.broadcast_to(bias, (q.shape[1], len(q), len(k))).astype("float32")
     for head in range(q.shape[1]):
         own = m.unless("heads", head // share, head % k.shape[1])
         scores = m.step(m.step(q[:, head] @ k[:, own].T) * scale * m.unless("scale", 1, 1.2))
-        scores = scores + bias[head]
+        scores = scores.clip(-clamp, clamp) + bias[head]
         weights = m.step(np.exp(scores - scores.max(1, keepdims=True)))
         y[:, head] = m.step(weights / weights.sum(1, keepdims=True)) @ v[:, own]
     return y
@@ -358,6 +358,62 @@ def self_attention(m, scale=0.25, lengths=(9, 20), **params):
     return "SelfAttention", params, inputs, [np.concatenate(y).reshape(-1, 64)]
 
 
+@case(
+    "scale", "heads",
+    clamp={"clampType": 1, "clampMin": -1.0, "clampMax": 1.0}, logn={"scaleType": 1},
+    root={"maskType": 5}, left={"maskType": 6}, latent={"mlaVHeadSize": 8}, bnsd={"inputLayout": 1},
+)  # fmt: skip
+def prefill(m, **params):
+    q, k, v = m.normal(2, 12, 4, 16), m.normal(2, 12, 2, 16), m.normal(2, 12, 2, 16)
+    v = k[..., :8] if "mlaVHeadSize" in params else v
+    at, slopes, bias, logn = np.arange(12), 0.5 ** np.arange(1, 5, dtype="float32"), 0, 1
+    tensors = [q, k] if "mlaVHeadSize" in params else [q, k, v]
+    by_head = "inputLayout" in params
+    inputs = [x.swapaxes(1, 2) if by_head else np.concatenate(x) for x in tensors] + [ints(12, 12)]
+    if "maskType" in params:
+        distance = -np.sqrt(abs(at - at[:, None])) if params["maskType"] == 5 else at
+        bias = np.where(at > at[:, None], -np.inf, slopes[:, None, None] * distance)
+        inputs = [*inputs[:-1], np.zeros((256, 256), "float32"), inputs[-1], binfile(slopes)]
+    if "scaleType" in params:
+        logn = np.linspace(1, 2, 12, dtype="float32")[:, None]
+        inputs.append(binfile(logn[:, 0]))
+    clamp = params.get("clampMax", np.inf)
+    y = np.stack([attention(m, *x, 0.25 * logn, bias, clamp) for x in zip(q, k, v, strict=True)])
+    params = {"headNum": 4, "kvHeadNum": 2, "calcType": 3, "qkScale": 0.25, **params}
+    return "SelfAttention", params, inputs, [y.swapaxes(1, 2) if by_head else np.concatenate(y)]
+
+
+@case(
+    "scale", "heads",
+    plain={}, nz={"nz": True}, bnsd={"inputLayout": 1}, logn={"scaleType": 1},
+    window={"maskType": 7, "windowSize": 4}, all_run={"batchRunStatusEnable": True},
+)  # fmt: skip
+def filled_cache(m, nz=False, **params):
+    q, lengths, logn = m.normal(2, 1, 4, 16), (9, 16), np.float32([1.5, 2])
+    caches = [m.normal(3, 2, 16, 2, 16) for _ in "kv"]
+    y = []
+    for batch, length in enumerate(lengths):
+        seen = slice(length - params.get("windowSize", length), length)
+        scale = 0.25 * (logn[batch] if "scaleType" in params else 1)
+        y.append(attention(m, q[batch], *(x[1, batch, seen] for x in caches), scale, 0))
+    if "inputLayout" in params:
+        q, y, caches = q.swapaxes(1, 2), np.swapaxes(y, 1, 2), [x.swapaxes(2, 3) for x in caches]
+    else:
+        q, y = q.reshape(2, 64), np.reshape(y, (2, 64))
+        caches = [x.reshape(3, 2, 16, 32) for x in caches]
+    caches = [
+        binfile(blocked(m.stored(x), "FRACTAL_NZ").reshape(3, 2, 2, 16, 16), "FRACTAL_NZ")
+        if nz
+        else x
+        for x in caches
+    ]
+    inputs = [q, *caches, ints(*lengths), ints(1, 1), ints(1)]
+    inputs += [ints(1, 1)] * ("batchRunStatusEnable" in params)
+    inputs += [binfile(logn)] * ("scaleType" in params)
+    params = {"headNum": 4, "kvHeadNum": 2, "calcType": 2, "kvcacheCfg": 1, **params}
+    return "SelfAttention", {"qkScale": 0.25, **params}, inputs, [y]
+
+
 def paged(m, ks, vs):
     """Sequences in shuffled blocks of 8. What no sequence uses is NaN."""
     most = -(-max(map(len, ks)) // 8)
@@ -390,3 +446,20 @@ def paged_attention(m, lengths=(5, 30, 17), **params):
     inputs = [np.concatenate(qs), *caches, table, ints(*lengths), *[mask] * bool(kind)]
     params = {"headNum": 4, "kvHeadNum": 2, "qkScale": 0.18, **params}
     return "PagedAttention", params, inputs + [ints(*counts)] * (kind == 3), [np.concatenate(y)]
+
+
+@case("scale", "heads", nz={"layout": "nz"}, bnsd={"layout": "bnsd"}, latent={"mlaVHeadSize": 16})
+def paged_caches(m, layout=None, **params):
+    q, lengths = m.normal(2, 4, 32), (5, 30)
+    ks, vs = ([m.normal(n, 2, 32) for n in lengths] for _ in "kv")
+    vs = [k[..., :16] for k in ks] if params else vs
+    y = [attention(m, *x, 0.18, 0) for x in zip(q[:, None], ks, vs, strict=True)]
+    table, caches = paged(m, ks, vs)
+    if layout == "nz":
+        caches = [m.stored(x).reshape(-1, 8, 4, 16).swapaxes(1, 2) for x in caches]
+        caches = [binfile(x, "FRACTAL_NZ") for x in caches]
+    elif layout == "bnsd":
+        caches = [x.swapaxes(1, 2) for x in caches]
+    inputs = [q, *(caches[:1] if params else caches), table, ints(*lengths)]
+    params = {"headNum": 4, "kvHeadNum": 2, "qkScale": 0.18, **params}
+    return "PagedAttention", params, inputs, [np.concatenate(y)]
