@@ -31,6 +31,7 @@ def expected(x):
 
 
 def calls_of(action):
+    gc.collect()  # Earlier tests' garbage makes calls when it is freed.
     before = simulator.calls()
     action()
     return simulator.calls() - before

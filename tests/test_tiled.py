@@ -198,6 +198,7 @@ def test_tiling_runs_once_for_each_shape_and_new_addresses_need_no_planning(libr
     plan = runner.setup(x=10)
     memory = [(ar.tensor(X + n, device), ar.empty(10, "float32", device)) for n in range(5)]
     spaces = [ar.empty(plan.workspace_size, "uint8", device) for _ in memory]
+    gc.collect()  # Earlier tests' garbage makes calls when it is freed.
     before = simulator.calls()
     for n, ((x, y), workspace) in enumerate(zip(memory, spaces, strict=True)):
         plan.execute(x=x, outputs={"y": y}, workspace=workspace)
