@@ -279,3 +279,24 @@ def test_memory_is_kept_when_a_stream_cannot_be_waited_for():
         print(simulator.take_violations(), flush=True)
     """
     assert run_python(code, simulator.ROOT.parents[1] / "tests") == "[]\n"
+
+
+@pytest.mark.parametrize("block", ["dump", "dump_faults", "watch_overflow", "flight_recorder"])
+@pytest.mark.parametrize("call", ["aclrtSynchronizeStream", "aclrtSynchronizeEvent"])
+def test_a_device_that_stays_faulted_does_not_hang_a_dump(tmp_path, block, call):
+    code = f"""
+        import signal, sys, ascend_runner as ar
+        sys.path.insert(0, sys.argv[1])
+        import simulator
+        from test_npu_faults import X, chain
+        runner = ar.Runner(chain(), "npu:0")
+        simulator.set("aclrtSynchronizeStream", 507046)
+        simulator.set({call!r}, 507046)
+        signal.alarm(20)
+        try:
+            with ar.{block}(sys.argv[2]):
+                runner(x=X)
+        except ar.Error as error:
+            print(error)
+    """
+    assert "507046" in run_python(code, simulator.ROOT.parents[1] / "tests", tmp_path)

@@ -28,7 +28,7 @@ struct Work {
     launch: Arc<Launch>,
     streams: Vec<Arc<Stream>>,
     /// Where the device copies the values that the host has to check.
-    checked_values: Option<Lease<PinnedBlock>>,
+    checked_values: Option<Arc<Lease<PinnedBlock>>>,
     marks: Mutex<Vec<Mark>>,
     checks: Mutex<Checks>,
     timer: Mutex<Timer>,
@@ -61,8 +61,9 @@ impl NpuRun {
         streams: Vec<Arc<Stream>>,
     ) -> Result<Arc<Self>> {
         let (queue, has_checks) = (&executable.queue, !executable.checks.is_empty());
-        let checked_values =
-            has_checks.then(|| queue.pinned_memory.lease(executable.checked_bytes)).transpose()?;
+        let checked_values = has_checks
+            .then(|| queue.pinned_memory.lease(executable.checked_bytes).map(Arc::new))
+            .transpose()?;
         let ordinal = queue.context.ordinal;
         let (capture, marks, checks, timer) = Default::default();
         let work = Some(Arc::new(Work {
@@ -87,7 +88,7 @@ impl NpuRun {
     }
 
     pub fn checked_values(&self) -> usize {
-        self.work().and_then(|work| work.checked_values.as_ref().map(Lease::address)).unwrap_or(0)
+        self.work().and_then(|work| work.checked_values.as_deref().map(Lease::address)).unwrap_or(0)
     }
 
     pub fn replays(&self, capture: Arc<Capture>) {
@@ -170,7 +171,7 @@ impl NpuRun {
         let synchronize = |stream: &Stream| {
             let status = stream.synchronize(cx).err()?;
             if stream.synchronize(cx).is_err() {
-                std::mem::forget(work.clone());
+                work.leak_memory();
             }
             Some(status)
         };
@@ -267,8 +268,7 @@ impl NpuRun {
                     reported.unwrap_or_else(|status| self.fail(usize::MAX, status.into()));
                 }
             }
-            // The device may still be using the memory.
-            Err(_) => std::mem::forget(work.clone()),
+            Err(_) => work.leak_memory(),
         }
         lock(&queue.unfinished).pop_front();
         if let Some(observer) = &work.launch.observer {
@@ -289,6 +289,14 @@ fn untraced(status: Status, runs: &[Arc<NpuRun>]) -> Error {
 }
 
 impl Work {
+    /// For when the device may go on using it. The observer is still let go, since a dump waits for that.
+    fn leak_memory(&self) {
+        let Launch { bound, results, .. } = &*self.launch;
+        std::mem::forget((bound.clone(), results.clone(), self.checked_values.clone()));
+        let capture = lock(&self.capture).clone();
+        std::mem::forget((self.executable.clone(), self.streams.clone(), capture));
+    }
+
     fn dependencies(&self, outcome: impl Fn(&dyn Run) -> Result<()>) -> Result<()> {
         let mut needed = self.launch.after.iter().filter(|earlier| earlier.reads_results);
         needed.try_for_each(|earlier| outcome(&*earlier.run)).map_err(Error::of_earlier_run)
