@@ -21,7 +21,6 @@ from .conversion import ARRAY_SUFFIXES, PathLike, read_arrays
 from .reports import files, text
 
 _ROWS_AT_ONCE = 4096
-_HEAT_MAPS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +170,7 @@ class Comparison:
             if row["verdict"] == "differs" and "cosine" in row:
                 rank = row["op"] in (self.first_divergence, self.largest_growth)
                 differing.append((not rank, row["kind"] != "operator", index))
-        mapped = [index for *_, index in sorted(differing)[:_HEAT_MAPS]]
+        mapped = [index for *_, index in sorted(differing)[: files.MAX_HEAT_MAPS]]
         maps = json.loads(self._native.heat_maps(mapped))
         page = files.Page(
             title="{1} against {0}".format(*self._names),

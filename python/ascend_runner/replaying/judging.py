@@ -1,6 +1,5 @@
 """An operator's verdict: its recorded outputs against what its inputs should give."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -207,26 +206,26 @@ def _failure(node: DumpedOperator, engine: Engine) -> str:
 
 
 def _verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
-    result = ReplayedOperator(node.path, node.type, "ok")
     if node.time is None and node.type not in MAPPINGS and not node.type.endswith("Operation"):
         raise Unchecked(
             f"{node.type} is not covered; if it is a graph, dump its children (save_child)"
         )
     if node.fault is not None:
-        return dataclasses.replace(result, verdict="wrong", reason=_failure(node, engine))
+        return ReplayedOperator(node.path, node.type, "wrong", _failure(node, engine))
+    so_far: list[ReplayedTensor] = []
     for inputs, outputs in executions(node) or [([], [])]:
         if not outputs:
             raise Unchecked("its outputs are not recorded")
         op = recorded(node, (inputs, outputs), engine)
         _, judged = judge(op, [tensor.name for tensor in outputs])
-        result = dataclasses.replace(result, outputs=[*result.outputs, *judged])
+        so_far += judged
         if wrong := next((output for output in judged if output.verdict == "wrong"), None):
             if _was_overwritten(inputs, outputs):
                 raise Unchecked("its inputs were saved after it had run, and it overwrites one")
             assumed = f" (assuming {op.assumed}, which the dump does not record)" * bool(op.assumed)
             reason = f"{wrong.name}: {wrong.reason}{assumed}"
-            return dataclasses.replace(result, verdict="wrong", reason=reason)
-    return result
+            return ReplayedOperator(node.path, node.type, "wrong", reason, so_far)
+    return ReplayedOperator(node.path, node.type, "ok", None, so_far)
 
 
 def verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:

@@ -20,7 +20,6 @@ _VERDICTS = ("ok", "wrong", "unchecked")
 _FIGURES = ["type", "error", "wrong_elements", "where", "worst_index"]
 _FIGURES += ["worst_recorded", "worst_expected", "worst_allowed"]
 _COLUMNS = ["name", "verdict", "reason", *_FIGURES]
-_HEAT_MAPS = 200
 # One reads and computes while the other is in Python. The kernels use every core either way.
 _THREADS = 2
 
@@ -108,7 +107,7 @@ class Replay:
                 return
             operator = next(judged)
             for index, tensor in enumerate(operator.outputs, start):
-                if tensor.heat_map and len(page.heat_maps) < _HEAT_MAPS:
+                if tensor.heat_map and len(page.heat_maps) < files.MAX_HEAT_MAPS:
                     cells = tensor.heat_map["cells"].astype(float).round(3).tolist()
                     page.heat_maps[index] = {**tensor.heat_map, "cells": cells}
             page.rows += [[files.rounded(x.get(key)) for key in _COLUMNS] for x in _rows(operator)]

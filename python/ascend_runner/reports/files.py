@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from .._native import Error
 
+MAX_HEAT_MAPS = 200
 # What a spreadsheet takes for the start of a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use ar_acl_sys::Library;
-use ar_core::sync::{Monitor, lock};
-use ar_core::{Error, Result};
+use ar_core::Result;
+use ar_core::sync::{Monitor, lock, spawn};
 use crossbeam_channel::Sender;
 
 use crate::allocator::Allocator;
@@ -85,9 +85,7 @@ impl Queue {
         let context = Context::new(library, ordinal)?;
         let (to_finish, runs) = crossbeam_channel::unbounded::<Arc<NpuRun>>();
         // The thread holds nothing between runs, and ends when the queue is dropped.
-        let finisher = std::thread::Builder::new().name(format!("ar-npu-{ordinal}"));
-        let spawned = finisher.spawn(move || runs.into_iter().for_each(|run| run.finish()));
-        spawned.map_err(|cause| Error::new(cause).within("cannot start a thread"))?;
+        spawn(format!("ar-npu-{ordinal}"), move || runs.into_iter().for_each(|run| run.finish()))?;
         let captures = Arc::new(Captures::default());
         let users = Arc::downgrade(&captures);
         let before_free = move |block| {

@@ -187,6 +187,21 @@ pub struct Launch {
     pub results: Option<Arc<Results>>,
 }
 
+impl Launch {
+    /// Fails if a run whose results this one reads has.
+    pub fn await_earlier_runs(&self) -> Result<()> {
+        // All are awaited even after a failure: later runs count on this one ending after them.
+        let mut first_failure = Ok(());
+        for earlier in &self.after {
+            let outcome = earlier.run.wait();
+            if earlier.reads_results {
+                first_failure = first_failure.and(outcome);
+            }
+        }
+        first_failure.map_err(Error::of_earlier_run)
+    }
+}
+
 /// How long each phase of one task took.
 #[derive(Clone, Copy, Debug)]
 pub struct TaskTimes {

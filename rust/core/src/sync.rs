@@ -1,8 +1,9 @@
-//! Thin layers over the standard locks, which keep no process-wide state for a `fork` to break.
+//! Thin layers over the standard threads and locks, which keep no process-wide state for a `fork` to break.
 
 #[cfg(not(feature = "shuttle"))]
 use std::sync as scheduled;
 use std::sync::{OnceLock, PoisonError};
+use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
 use scheduled::atomic::{AtomicUsize, Ordering};
@@ -11,6 +12,17 @@ use scheduled::{Condvar, Mutex, MutexGuard};
 pub use shuttle;
 #[cfg(feature = "shuttle")]
 use shuttle::sync as scheduled;
+
+use crate::{Error, Result};
+
+/// Starts a named thread. Failing to is an error, not a panic.
+pub fn spawn(
+    name: impl Into<String>,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let spawned = Builder::new().name(name.into()).spawn(work);
+    spawned.map_err(|cause| Error::new(cause).within("cannot start a thread"))
+}
 
 /// Locks without regard to poisoning: our critical sections leave their data whole at every step.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -79,7 +79,7 @@ impl CpuRun {
     /// Runs one thread's part once earlier runs allow it. The last thread to finish ends the run.
     fn take_part(&self, part: impl FnOnce(&Work) -> Result<()>) {
         let work = self.state.lock().work.clone().expect("a run ends after its parts");
-        let outcome = work.await_earlier_runs().and_then(|()| part(&work));
+        let outcome = work.launch.await_earlier_runs().and_then(|()| part(&work));
         drop(work);
         let mut state = self.state.lock();
         state.error = state.error.take().or(outcome.err());
@@ -114,18 +114,6 @@ impl Run for CpuRun {
 }
 
 impl Work {
-    fn await_earlier_runs(&self) -> Result<()> {
-        // All are awaited even after a failure: later runs count on this one ending after them.
-        let mut first_failure = Ok(());
-        for earlier in &self.launch.after {
-            let outcome = earlier.run.wait();
-            if earlier.reads_results {
-                first_failure = first_failure.and(outcome);
-            }
-        }
-        first_failure.map_err(Error::of_earlier_run)
-    }
-
     /// Every stream has stopped.
     fn end_observer(&self, failure: Option<&Error>) -> Result<()> {
         let Some(observer) = &self.launch.observer else { return Ok(()) };

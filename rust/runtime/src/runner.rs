@@ -69,23 +69,18 @@ impl Runner {
         let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
         let segments = Arc::new(Segments::of(&graph));
         let is_dynamic = !graph.dim_names().is_empty() || segments.segments.len() > 1;
-        let state = ForkSafe::new(State {
-            variables: graph.variables().iter().map(upload).collect::<Result<_>>()?,
-            workspace: new_workspace(&device, 0)?,
-            plans: LruCache::sparse(options.cached_plans),
-            source: Source {
-                twins: Arc::new(Twins::of(&graph, &segments)),
-                planner: Arc::new(Planner::new(options.reuse, is_dynamic)),
-                graph: Arc::new(graph),
-                segments,
-                runner_id: if options.is_internal {
-                    0
-                } else {
-                    NEXT_ID.fetch_add(1, Ordering::Relaxed)
-                },
-            },
-        });
-        let id = state.lock().source.runner_id;
+        let variables = graph.variables().iter().map(upload).collect::<Result<_>>()?;
+        let workspace = new_workspace(&device, 0)?;
+        let id = if options.is_internal { 0 } else { NEXT_ID.fetch_add(1, Ordering::Relaxed) };
+        let source = Source {
+            twins: Arc::new(Twins::of(&graph, &segments)),
+            planner: Arc::new(Planner::new(options.reuse, is_dynamic)),
+            graph: Arc::new(graph),
+            segments,
+            runner_id: id,
+        };
+        let plans = LruCache::sparse(options.cached_plans);
+        let state = ForkSafe::new(State { source, plans, variables, workspace });
         Ok(Arc::new(Self {
             device,
             id,

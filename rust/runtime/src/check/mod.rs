@@ -15,7 +15,7 @@ use ar_core::device::{
     Device, Executable, Kernel, Launch, Observer, Profiler, Run, Side, Snapshot, Tap, TaskTimes,
 };
 use ar_core::program::Program;
-use ar_core::sync::Latch;
+use ar_core::sync::{Latch, spawn};
 use ar_core::{Error, Result};
 
 pub(crate) use node::Draft;
@@ -42,11 +42,7 @@ impl CheckedProgram {
     ///
     /// As for `Executable::submit`.
     unsafe fn run(&self, launch: &Arc<Launch>) -> Result<()> {
-        // All are awaited even after a failure: later runs count on this one ending after them.
-        let earlier: Vec<_> =
-            launch.after.iter().map(|x| (x.reads_results, x.run.wait())).collect();
-        let mut needed = earlier.into_iter().filter(|(is_needed, _)| *is_needed);
-        needed.try_for_each(|(_, outcome)| outcome).map_err(Error::of_earlier_run)?;
+        launch.await_earlier_runs()?;
         for node in &self.nodes {
             // SAFETY: the caller's promise; the earlier runs and nodes have ended.
             if let Err(error) = unsafe { faults::hunt(node, launch) } {
@@ -76,8 +72,7 @@ impl Executable for CheckedProgram {
             drop((self, launch));
             ending.0.set(outcome.and(ended.unwrap_or(Ok(()))));
         };
-        let thread = std::thread::Builder::new().name("ar-check".into());
-        thread.spawn(work).map_err(|cause| Error::new(cause).within("cannot start a thread"))?;
+        spawn("ar-check", work)?;
         Ok(run)
     }
 }

@@ -121,7 +121,7 @@ impl Record {
         let (place, form) = (plan.place_of(Child::Node(*node)), plan.dump_form(*node));
         let fault = self.fault.as_ref().map(|fault| format!("{fault}\n").into_bytes());
         let fault = fault.map(|text| (format!("{}/{FAULT_FILE}", place.folder), text));
-        for (path, contents) in fault.into_iter().chain(plan.files_of(*node, &place, true)) {
+        for (path, contents) in fault.into_iter().chain(plan.files_of(*node, &form, &place, true)) {
             step.write_file(&path, &contents)?;
         }
         let mut add = |place: &_, slot: Slot, names: &[&str], desc, data: &Data| {

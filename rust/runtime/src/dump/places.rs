@@ -33,10 +33,11 @@ impl Plan {
     pub(super) fn files_of(
         &self,
         node: usize,
+        form: &DumpForm,
         place: &Place,
         tiling: bool,
     ) -> Vec<(String, Vec<u8>)> {
-        let params = self.dump_form(node).params.map(|x| (PARAMS_FILE, format!("{x}\n").into()));
+        let params = form.params.as_ref().map(|x| (PARAMS_FILE, format!("{x}\n").into()));
         let customs =
             self.tasks[self.program().tasks_of(node)].iter().flat_map(|task| &task.custom);
         let tilings = customs.filter(|custom| tiling && !custom.tiling.is_empty());

@@ -190,7 +190,7 @@ impl Builder<'_> {
             self.add_files(place, Owner::Node, true, &outputs, &form.outputs),
         ];
         if let Some(task) = self.edge(index, Side::Before) {
-            let files = plan.files_of(index, place, self.selection.tiling);
+            let files = plan.files_of(index, &form, place, self.selection.tiling);
             self.point(task, Side::Before).files.extend(files.into_iter().map(Arc::new));
         }
         if self.selection.operator_list {
@@ -273,15 +273,15 @@ impl Builder<'_> {
                 let entry =
                     Entry::new(place, slot, names.get(index).copied(), self.plan.desc(value));
                 paths.push(entry.path.clone());
-                let Schedule { entry_count, task_entry_count, .. } = &mut self.schedule;
-                *(if let Owner::Node = owner {
-                    &mut *entry_count
-                } else {
-                    &mut *task_entry_count
-                }) += 1;
                 let (order, task) = match owner {
-                    Owner::Node => ((*entry_count, 0), self.edge(node, side)),
-                    Owner::Task(task) => ((*entry_count, *task_entry_count), Some(task)),
+                    Owner::Node => {
+                        self.schedule.entry_count += 1;
+                        ((self.schedule.entry_count, 0), self.edge(node, side))
+                    }
+                    Owner::Task(task) => {
+                        self.schedule.task_entry_count += 1;
+                        ((self.schedule.entry_count, self.schedule.task_entry_count), Some(task))
+                    }
                 };
                 if let Some(task) = task {
                     self.capture(task, side, value).entries.push((order, entry));

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use ar_core::sync::Monitor;
+use ar_core::sync::{Monitor, spawn};
 use ar_core::{Error, Result};
 use crossbeam_channel::Sender;
 
@@ -73,7 +73,7 @@ pub(super) fn panicked() -> Error {
 impl Writers {
     pub fn start(session: &Arc<Session>) -> Result<(Self, Vec<JoinHandle<()>>)> {
         let (queue, jobs) = crossbeam_channel::unbounded::<(Job, Lease)>();
-        let spawn = |index| {
+        let start = |index| {
             let (jobs, session) = (jobs.clone(), session.clone());
             let work = move || {
                 for (mut job, _lease) in jobs {
@@ -86,11 +86,10 @@ impl Writers {
                     }
                 }
             };
-            let thread = thread::Builder::new().name(format!("ar-dump-{index}"));
-            thread.spawn(work).map_err(|cause| Error::new(cause).within("cannot start a thread"))
+            spawn(format!("ar-dump-{index}"), work)
         };
         let count = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let threads = (0..count).map(spawn).collect::<Result<_>>()?;
+        let threads = (0..count).map(start).collect::<Result<_>>()?;
         Ok((Self(queue), threads))
     }
 

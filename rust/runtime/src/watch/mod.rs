@@ -11,9 +11,9 @@ pub use alarm::Trigger;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
-use ar_core::sync::lock;
+use ar_core::sync::{lock, spawn};
 use ar_core::{Error, ProcessId, Result};
 use serde::{Deserialize, Serialize};
 
@@ -97,9 +97,7 @@ impl Watch {
         });
         let active = Registration::new(kind, root, || {
             let (queue, jobs) = crossbeam_channel::unbounded::<Job>();
-            let thread = thread::Builder::new().name("ar-watch".into());
-            let thread = thread.spawn(move || jobs.into_iter().for_each(Job::run));
-            let thread = thread.map_err(|x| Error::new(x).within("cannot start a thread"))?;
+            let thread = spawn("ar-watch", move || jobs.into_iter().for_each(Job::run))?;
             Ok((Arc::new(Sentry { shared: shared.clone(), queue }), thread))
         })?;
         Ok(Self { shared, active: Mutex::new(Some(active)), process: ProcessId::current() })
