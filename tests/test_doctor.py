@@ -9,6 +9,7 @@ import sys
 import pytest
 import simulator
 from ascend_runner import ops, selftest
+from helpers import compile_c
 
 SPLIT = ["acl_rt", "nnopbase", "opapi_math", "opapi_nn", "opapi_transformer"]
 
@@ -118,6 +119,32 @@ runner(x=[1])"""
     errors = python(root, "-c", code)[2]
     assert "aclmdlRICaptureEnd is missing, which costs capture and replay" in errors
     assert re.search(r"Error: .*507015.*no node could be named", errors)
+
+
+OLD_CALL, NEW_CALL = "aclrtSetExceptionInfoCallback", "aclrtExceptionInfoCallbackRegister"
+
+
+@pytest.mark.parametrize("present", [[OLD_CALL], [NEW_CALL], [OLD_CALL, NEW_CALL], []], ids=str)
+def test_either_callback_traces_a_fault_and_the_newer_is_preferred(tmp_path, present):
+    assert not hasattr(simulator.library(), NEW_CALL)
+    root = install(tmp_path, SPLIT[:-1], without={OLD_CALL} - {*present})
+    if NEW_CALL in present:
+        source = f"""int aclsimAddFaultCallback(void *callback);
+        int {NEW_CALL}(void *callback) {{ return aclsimAddFaultCallback(callback); }}"""
+        compile_c(source, root / f"lib64/lib{SPLIT[-1]}.so")
+    code = f"""
+import ctypes, ascend_runner as ar
+library = ctypes.CDLL({str(root / "simulator.so")!r}, ctypes.RTLD_GLOBAL)
+g = ar.Graph()
+g.output("y", ar.ops.tanh(-g.input("x", 1, "float32")))
+runner = ar.Runner(g, "npu:0")
+library.aclsimCounts.restype = ctypes.c_char_p
+print(library.aclsimCounts().decode())
+library.aclsimFaultKernel(ctypes.c_int64(1), 507015)
+runner(x=[1])"""
+    _, calls, errors = python(root, "-c", code)
+    assert [name for name in (OLD_CALL, NEW_CALL) if name in calls] == present[-1:]
+    assert ("1_ElewiseOperation" in errors) == ("is missing" not in errors) == bool(present)
 
 
 def test_a_wrong_or_failing_operator_is_found():

@@ -349,3 +349,19 @@ def test_use_after_fork_raises(device):
         print(runner(x=[1])["y"])
     """)
     assert output.split() == ["True", "True", "True", "[-1]"]
+
+
+def test_an_expected_refusal_fetches_no_message(device):
+    simulator.set("single_use")
+    x, before = np.ones(3, "float32"), simulator.calls()
+    runner = ar.Runner(graph_of(lambda x: -x + x, x), device)
+    # A new thread has no context.
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(3):
+            assert_same(thread.submit(runner, x0=x).result()["y0"], x * 0)
+    made = simulator.calls() - before
+    assert made["aclSetAclOpExecutorRepeatable"] > 0 == made["aclGetRecentErrMsg"]
+    simulator.fail_call("aclrtMemcpy")
+    with pytest.raises(ar.Error, match="an injected failure"):
+        ar.tensor(x, device)
+    assert (simulator.calls() - before)["aclGetRecentErrMsg"] == 1

@@ -59,8 +59,13 @@ impl Controls {
         self.settings.iter().any(|(set, &value)| value != 0 && applies(set))
     }
 
-    pub fn count_call(&mut self, name: &'static str) -> Outcome {
+    /// For a call that cannot fail.
+    pub fn note_call(&mut self, name: &'static str) {
         *self.calls.entry(name).or_default() += 1;
+    }
+
+    pub fn count_call(&mut self, name: &'static str) -> Outcome {
+        self.note_call(name);
         if let Some(code) = self.setting(name) {
             return Err(refuse(code as i32, "it is set to fail"));
         }

@@ -65,6 +65,7 @@ pub extern "C" fn aclFinalize() -> aclError {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclGetRecentErrMsg() -> *const c_char {
     thread_local!(static LENT: RefCell<Option<CString>> = const { RefCell::new(None) });
+    sim().controls.note_call("aclGetRecentErrMsg");
     let message = MESSAGE.try_with(RefCell::take).ok().flatten();
     let lend = |lent: &RefCell<Option<CString>>| {
         lent.replace(message);

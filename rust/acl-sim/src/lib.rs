@@ -28,7 +28,7 @@ use ar_acl_sys::*;
 macro_rules! check_exports {
     (
         required { $($name:ident($($param:ident: $type:ty),*) -> $returns:ty;)+ }
-        optional { $($feature:literal {
+        optional { $($feature:literal needs $enough:ident {
             $($maybe:ident($($maybe_param:ident: $maybe_type:ty),*) -> $maybe_returns:ty;)+
         })+ }
     ) => {

@@ -134,7 +134,7 @@ impl Sim {
         self.streams
             .entry(stream.replayed_for.unwrap_or(handle))
             .and_modify(|owner| owner.error = Some(fault));
-        for callback in &self.fault_callbacks {
+        for callback in self.fault_callbacks.iter().chain(&self.only_fault_callback) {
             // SAFETY: the info outlives the call.
             as_callback(|| unsafe { callback((&raw mut info).cast()) });
         }
@@ -142,6 +142,15 @@ impl Sim {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn aclrtSetExceptionInfoCallback(callback: aclrtExceptionInfoCallback) -> aclError {
+    call("aclrtSetExceptionInfoCallback", |sim| {
+        sim.only_fault_callback = Some(callback);
+        Ok(())
+    })
+}
+
+/// No release up to 9.1 has this symbol, so it is exported under another name.
+#[unsafe(export_name = "aclsimAddFaultCallback")]
 pub extern "C" fn aclrtExceptionInfoCallbackRegister(
     callback: aclrtExceptionInfoCallback,
 ) -> aclError {

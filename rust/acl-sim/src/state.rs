@@ -58,6 +58,8 @@ pub struct Sim {
     pub functions: HashMap<Handle, Function>,
     pub arg_lists: HashMap<Handle, ArgList>,
     pub fault_callbacks: Vec<aclrtExceptionInfoCallback>,
+    /// The one slot of the older call.
+    pub only_fault_callback: Option<aclrtExceptionInfoCallback>,
     /// The stream that the scheduler ran last.
     pub running: Handle,
     handles: usize,

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_void};
 use crate::*;
 
 /// Calls `$then!` with every declaration: `required` ones, then `optional` ones, each of which has
-/// the feature that its absence costs.
+/// the feature that its absence costs. A feature needs `all` of a group, or `any` one.
 #[macro_export]
 macro_rules! with_functions {
     ($then:ident) => {
@@ -56,23 +56,26 @@ macro_rules! with_functions {
             }
             optional {
                 // Its own feature, since it also comes before destroying an executor that never ran.
-                "executor reuse and the orderly release of unused ones" {
+                "executor reuse and the orderly release of unused ones" needs all {
                     aclSetAclOpExecutorRepeatable(executor: *mut aclOpExecutor) -> aclnnStatus;
                 }
-                "executor reuse" {
+                "executor reuse" needs all {
                     aclSetTensorAddr(
                         executor: *mut aclOpExecutor, index: usize, tensor: *mut aclTensor,
                         addr: *mut c_void
                     ) -> aclnnStatus;
                 }
-                "capture and replay" {
+                "capture and replay" needs all {
                     aclmdlRICaptureBegin(stream: aclrtStream, mode: aclmdlRICaptureMode) -> aclError;
                     aclmdlRICaptureEnd(stream: aclrtStream, modelRI: *mut aclmdlRI) -> aclError;
                     aclmdlRIExecuteAsync(modelRI: aclmdlRI, stream: aclrtStream) -> aclError;
                     aclmdlRIDestroy(modelRI: aclmdlRI) -> aclError;
                 }
-                "tracing a kernel fault to its node" {
+                "tracing a kernel fault to its node" needs any {
+                    aclrtSetExceptionInfoCallback(callback: aclrtExceptionInfoCallback) -> aclError;
                     aclrtExceptionInfoCallbackRegister(callback: aclrtExceptionInfoCallback) -> aclError;
+                }
+                "tracing a kernel fault to its node" needs all {
                     aclrtGetDeviceIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
                     aclrtGetStreamIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
                     aclrtGetTaskIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
@@ -80,7 +83,7 @@ macro_rules! with_functions {
                     aclrtStreamGetId(stream: aclrtStream, streamId: *mut i32) -> aclError;
                     aclrtGetThreadLastTaskId(taskId: *mut u32) -> aclError;
                 }
-                "users' kernels" {
+                "users' kernels" needs all {
                     aclrtBinaryLoadFromFile(
                         binPath: *const c_char, options: *mut aclrtBinaryLoadOptions,
                         binHandle: *mut aclrtBinHandle
@@ -108,7 +111,7 @@ macro_rules! with_functions {
                         stream: aclrtStream
                     ) -> aclError;
                 }
-                "users' AI CPU kernels" {
+                "users' AI CPU kernels" needs all {
                     aclrtBinaryLoadFromData(
                         data: *const c_void, length: usize, options: *const aclrtBinaryLoadOptions,
                         binHandle: *mut aclrtBinHandle
@@ -118,10 +121,10 @@ macro_rules! with_functions {
                         funcHandle: *mut aclrtFuncHandle
                     ) -> aclError;
                 }
-                "profiling" {
+                "profiling" needs all {
                     aclrtEventElapsedTime(ms: *mut f32, startEvent: aclrtEvent, endEvent: aclrtEvent) -> aclError;
                 }
-                "the runtime's version in reports" {
+                "the runtime's version in reports" needs all {
                     aclsysGetVersionNum(pkgName: *mut c_char, versionNum: *mut i32) -> aclError;
                 }
             }
@@ -132,11 +135,11 @@ macro_rules! with_functions {
 macro_rules! declare {
     (
         required { $($name:ident($($param:ident: $type:ty),*) -> $returns:ty;)+ }
-        optional { $($feature:literal {
+        optional { $($feature:literal needs $enough:ident {
             $($maybe:ident($($maybe_param:ident: $maybe_type:ty),*) -> $maybe_returns:ty;)+
         })+ }
     ) => {
-        /// The optional functions of one feature are all there, or all absent.
+        /// If a feature is lost, all of its optional functions are absent.
         pub struct Functions {
             $(pub $name: unsafe extern "C" fn($($type),*) -> $returns,)+
             $($(pub $maybe: Option<unsafe extern "C" fn($($maybe_type),*) -> $maybe_returns>,)+)+
@@ -166,10 +169,13 @@ macro_rules! declare {
                 find: impl Fn(&str) -> Option<*mut c_void>,
             ) -> Result<(Self, Vec<(&'static str, &'static str)>), &'static str> {
                 let mut lost = Vec::new();
-                $(lost.extend(
-                    [$(stringify!($maybe)),+].into_iter().find(|name| find(name).is_none())
-                        .map(|name| ($feature, name)),
-                );)+
+                $(
+                    let names = [$(stringify!($maybe)),+];
+                    if !names.iter().$enough(|name| find(name).is_some()) {
+                        let absent = names.into_iter().find(|name| find(name).is_none());
+                        lost.extend(absent.map(|name| ($feature, name)));
+                    }
+                )+
                 let find_for = |feature, name| find(name).filter(|_| lost.iter().all(|l| l.0 != feature));
                 // SAFETY: each address is that of the function declared, by the caller's promise.
                 let functions = unsafe {

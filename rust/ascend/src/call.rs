@@ -152,11 +152,9 @@ fn describe(
 impl Prepared {
     /// Asks to keep the executor after its second phase. Operators may refuse, and none says which.
     pub fn make_repeatable(&mut self, cx: &Current) -> bool {
+        let ask = cx.functions.aclSetTensorAddr.and(cx.functions.aclSetAclOpExecutorRepeatable);
         // SAFETY: the executor comes straight from its first phase.
-        self.is_repeatable = cx.functions.aclSetAclOpExecutorRepeatable.is_some()
-            && cx.functions.aclSetTensorAddr.is_some()
-            && unsafe { acl!(cx.functions, optional aclSetAclOpExecutorRepeatable(self.executor)) }
-                .is_ok();
+        self.is_repeatable = ask.is_some_and(|ask| unsafe { ask(self.executor) } == ACL_SUCCESS);
         self.is_repeatable
     }
 
@@ -222,10 +220,12 @@ impl Drop for Prepared {
     fn drop(&mut self) {
         // SAFETY: each is ours and live. The executor refers to the descriptors, so it goes first.
         self.context.release(|functions| unsafe {
-            let can_ask = functions.aclSetAclOpExecutorRepeatable.is_some();
-            if can_ask && !self.executor.is_null() && !self.is_repeatable {
-                // The vendor allows destroying one only after this call.
-                acl!(functions, optional aclSetAclOpExecutorRepeatable(self.executor)).ok();
+            if let Some(ask) = functions.aclSetAclOpExecutorRepeatable
+                && !self.executor.is_null()
+                && !self.is_repeatable
+            {
+                // The vendor allows destroying one only after this call, which it may refuse.
+                ask(self.executor);
             }
             let executor = (!self.executor.is_null())
                 .then(|| acl!(functions, aclDestroyAclOpExecutor(self.executor)));

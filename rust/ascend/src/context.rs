@@ -9,7 +9,7 @@ use ar_acl_sys::*;
 use ar_core::sync::lock;
 
 use crate::install::check_not_forked;
-use crate::status::{AclResult, Status, acl};
+use crate::status::{AclResult, Status, acl, check};
 
 const GONE: [i32; 2] = [ACL_ERROR_RT_CONTEXT_NULL, ACL_ERROR_RT_PARAM_INVALID];
 
@@ -24,9 +24,9 @@ pub(crate) struct Context {
 fn current(functions: &Functions) -> AclResult<aclrtContext> {
     let mut raw = ptr::null_mut();
     // SAFETY: `raw` is writable.
-    match unsafe { acl!(functions, aclrtGetCurrentContext(&mut raw)) } {
-        Err(status) if status.is_one_of(&[ACL_ERROR_RT_CONTEXT_NULL]) => Ok(ptr::null_mut()),
-        outcome => outcome.map(|()| raw),
+    match unsafe { (functions.aclrtGetCurrentContext)(&mut raw) } {
+        ACL_ERROR_RT_CONTEXT_NULL => Ok(ptr::null_mut()),
+        code => check(functions, "aclrtGetCurrentContext", code).map(|()| raw),
     }
 }
 
@@ -34,7 +34,7 @@ fn current(functions: &Functions) -> AclResult<aclrtContext> {
 fn restore(functions: &Functions, previous: aclrtContext) {
     if !previous.is_null() {
         // SAFETY: AscendCL gave this handle as the thread's current context.
-        unsafe { acl!(functions, aclrtSetCurrentContext(previous)) }.ok();
+        unsafe { (functions.aclrtSetCurrentContext)(previous) };
     }
 }
 
@@ -49,10 +49,10 @@ impl Context {
         // SAFETY: AscendCL checks the handle, which another library's reset may have ended, and
         // `raw` is writable.
         unsafe {
-            let entered = (!raw.is_null()).then(|| acl!(functions, aclrtSetCurrentContext(raw)));
-            match entered {
-                Some(Err(status)) if !status.is_one_of(&GONE) => return Err(status),
-                Some(Ok(())) => {}
+            match (!raw.is_null()).then(|| (functions.aclrtSetCurrentContext)(raw)) {
+                Some(code) if !GONE.contains(&code) => {
+                    check(functions, "aclrtSetCurrentContext", code)?;
+                }
                 _ => acl!(functions, aclrtCreateContext(&mut raw, ordinal as i32))?,
             }
         }

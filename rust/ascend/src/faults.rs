@@ -38,7 +38,8 @@ unsafe extern "C" fn on_fault(info: *mut aclrtExceptionInfo) {
     FAULTS.notify();
 }
 
-/// The older way to set a callback has one slot, and would displace torch_npu's, so it is not used.
+/// CANN up to 9.1 has only `aclrtSetExceptionInfoCallback`, with one slot for the process. torch_npu
+/// leaves that slot empty. The newer call, which keeps other libraries' callbacks, is preferred.
 pub(crate) fn install(functions: &Functions) -> AclResult {
     let [Some(device), Some(stream), Some(task), Some(code)] = [
         functions.aclrtGetDeviceIdFromExceptionInfo,
@@ -50,7 +51,12 @@ pub(crate) fn install(functions: &Functions) -> AclResult {
     };
     GETTERS.get_or_init(|| [device, stream, task, code]);
     // SAFETY: the callback is a function of this module, which Python never unloads.
-    unsafe { acl!(functions, optional aclrtExceptionInfoCallbackRegister(on_fault)) }
+    unsafe {
+        match functions.aclrtExceptionInfoCallbackRegister {
+            Some(_) => acl!(functions, optional aclrtExceptionInfoCallbackRegister(on_fault)),
+            None => acl!(functions, optional aclrtSetExceptionInfoCallback(on_fault)),
+        }
+    }
 }
 
 /// A device's faults so far, oldest first. A callback may trail the synchronisation that reported

@@ -10,7 +10,7 @@ use ar_core::sync::lock;
 use ar_core::{Error, ProcessId, Result, ensure};
 
 use crate::context::Context;
-use crate::status::{Status, acl};
+use crate::status::{Status, acl, check};
 use crate::{faults, lower};
 
 /// What aclnn answers when the kernels for this chip are not installed.
@@ -61,11 +61,9 @@ fn initialised() -> Result<&'static Library, Problem> {
     let library = Library::load()?;
     // We never finalise: that would end AscendCL for torch_npu and every other user in the process.
     // SAFETY: a null path asks for the default configuration.
-    match unsafe { acl!(&library.functions, aclInit(ptr::null())) } {
-        Err(status) if !status.is_one_of(&[ACL_ERROR_REPEAT_INITIALIZE]) => {
-            return Err(Missing::Driver.because(status));
-        }
-        _ => {}
+    let code = unsafe { (library.functions.aclInit)(ptr::null()) };
+    if code != ACL_ERROR_REPEAT_INITIALIZE {
+        check(&library.functions, "aclInit", code).map_err(|x| Missing::Driver.because(x))?;
     }
     faults::install(&library.functions).map_err(|status| Missing::Library.because(status))?;
     Ok(&LOADED.get_or_init(|| (library, ProcessId::current())).0)

@@ -35,6 +35,9 @@ pub(crate) fn check(functions: &Functions, call: &'static str, code: i32) -> Acl
 
 impl Status {
     /// The vendor's message is per thread and is cleared by reading, so this must follow the call.
+    ///
+    /// Reading it queries the driver, and on some chips runs a task on a new stream. So a caller
+    /// that expects a refusal looks at the code first.
     #[cold]
     pub fn new(functions: &Functions, call: &'static str, code: Option<i32>) -> Self {
         // SAFETY: the result is null, or a string that lasts until the next call.
