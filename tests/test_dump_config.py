@@ -120,17 +120,17 @@ def test_a_file_as_windows_saves_it(launch, tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("settings", "status", "message"),
+    ("settings", "message"),
     [
-        ({"op_name": "Linear"}, 2, "there were ActivationOperation, ElewiseOperation"),
-        ({"exec_range": "20,30"}, 2, "there were steps 0 to 8"),
-        ({"op_name": "Linear,Mlp"}, 0, 'no operator by the name "Linear"'),
-        ({"device": "3"}, 0, "on devices [0]"),
+        ({"op_name": "Linear"}, "there were ActivationOperation, ElewiseOperation"),
+        ({"exec_range": "20,30"}, "there were steps 0 to 8"),
+        ({"op_name": "Linear,Mlp"}, 'no operator by the name "Linear"'),
+        ({"device": "3"}, "on devices [0]"),
     ],
 )
-def test_what_takes_nothing_is_told(launch, settings, status, message):
+def test_a_filter_that_matches_nothing_warns_and_keeps_the_exit_status(launch, settings, message):
     done = launch(settings)
-    assert done.returncode == status
+    assert done.returncode == 0
     assert message in done.stderr
 
 

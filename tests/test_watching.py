@@ -94,11 +94,75 @@ def test_masks_raise_no_alarm(tmp_path, device, masked):
 @pytest.mark.parametrize("large", [60000, -60000])
 def test_a_mask_hides_no_overflow_beside_it(tmp_path, device, masked, large):
     x, mask = np.array([[1, 1], [-50, large]], "float16"), np.array([masked, large], "float16")
-    runner = ar.Runner(graph_of(lambda x, mask: x + mask, x, mask), device)
+    runner = ar.Runner(graph_of(lambda x, mask: ops.softmax(x + mask), x, mask), device)
     with ar.watch_overflow(tmp_path):
         runner(x0=x.clip(-50, 1), x1=mask)
         with pytest.raises(ar.Error, match="infinity"):
             runner(x0=x, x1=mask)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("source", ["input", "weight", "variable"])
+def test_a_bad_value_that_reaches_an_output_is_traced_to_its_source(tmp_path, device, source, bad):
+    given = dict.fromkeys(["input", "weight", "variable"], np.float32([1, 2]))
+    given[source] = np.float32([1, bad])
+    g = ar.Graph()
+    x, mask = g.input("input", 2, "float32"), g.input("mask", 2, "float32")
+    # The mask's infinity comes first, and does no harm.
+    harmless = ops.exp(mask + 1)
+    values = [x, g.constant("weight", given["weight"]), g.variable("variable", given["variable"])]
+    cache = g.variable("cache", np.zeros(2, "float32"))
+    g.output("y", ops.assign(cache, sum(value * 2 for value in values)) + harmless)
+    runner = ar.Runner(g, device)
+    with ar.watch_overflow(tmp_path) as watch, pytest.raises(ar.Error) as caught:
+        runner(input=given["input"], mask=[0, -np.inf])
+    assert 'the output "y" holds' in str(caught.value)
+    assert f'the source is the {source} "{source}", which holds' in str(caught.value)
+    (reader,) = ar.open_dump(tmp_path)
+    assert (watch.count, watch.incidents[0].op) == (1, reader.path)
+    assert_same(reader.inputs[0].array, given[source])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x,
+        lambda x: x.reshape(1, 2),
+        lambda x: ops.compress(x != 0, x),
+        lambda x: x.astype("float16"),
+    ],
+)
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo("float32").min])
+def test_no_output_that_is_not_finite_is_clean(tmp_path, device, function, masked):
+    x = np.float32([1, masked])
+    with ar.watch_overflow(tmp_path, action="continue") as watch:
+        y = ar.Runner(graph_of(function, x), device)(x0=x)["y0"]
+    assert watch.count == (not np.isfinite(y).all())
+
+
+def test_a_bad_row_or_an_unused_block_hides_no_overflow_beside_it(tmp_path, device):
+    rows, query = np.full((2, 4), 300, "float16"), np.full((1, 1, 8), 1e30, "float32")
+    cache = np.full((2, 16, 1, 8), 1e30, "float32")
+    rows[1, 0], cache[1, 0], cache[0, 4] = -np.inf, np.nan, np.nan
+    context = np.ones_like(cache), np.int32([[0]]), np.int32([4])
+    cases = {
+        "Linear": (lambda x: ops.tanh(x @ np.full((4, 4), 300, "float16")), rows),
+        "PagedAttention": (lambda q, k: ops.paged_attention(q, k, *context) > 0, query, cache),
+    }
+    for name, (function, *arrays) in cases.items():
+        runner = ar.Runner(graph_of(function, *arrays), device)
+        with ar.watch_overflow(tmp_path), pytest.raises(ar.Error, match=f"{name}.*not account"):
+            runner({f"x{index}": x for index, x in enumerate(arrays)})
+
+
+def test_a_name_to_ignore_that_matches_nothing_is_reported(tmp_path):
+    runner = counting("cpu", 2)
+    for watching in ar.watch_overflow, ar.flight_recorder:
+        with (
+            pytest.raises(ar.Error, match=r'"Mosk".*there were Chain, ElewiseOperation'),
+            watching(tmp_path, ignore=["chain", "Mosk"]),
+        ):
+            runner(x=X)
 
 
 def test_an_update_in_place_is_dumped_with_what_was_there(tmp_path, device):

@@ -39,7 +39,6 @@ __all__ = [
     "copy",
     "drain",
     "empty",
-    "fail_at_exit",
     "from_dlpack",
     "inspect_npu",
     "load",
@@ -308,7 +307,6 @@ class Watch:
     def finish(self) -> None: ...
 
 def set_launch_hook(hook: object) -> None: ...
-def fail_at_exit() -> None: ...
 
 @final
 class Profile:

@@ -131,7 +131,6 @@ class _Follower:
         self.seen: tuple[str, str, bytes | None] | None = None
         self.wanted: tuple[str, str] | None = None
         self.dump: _native.Dump | None = None
-        self.has_failed = False
         self.is_registered = False
 
     def update(self) -> None:
@@ -180,20 +179,16 @@ class _Follower:
         if dump is None:
             return
         try:
-            figures, unmatched = json.loads(dump.finish(cut_by))
-            # One file serves every rank of a job, and some may be meant to dump nothing.
-            self.has_failed = bool(unmatched and figures["met_device"] and not figures["tensors"])
+            _, problem = json.loads(dump.finish(cut_by))
         except Error as error:
-            self.has_failed, unmatched = True, str(error)
-        if unmatched:
-            _tell(unmatched)
+            problem = str(error)
+        if problem:
+            _tell(problem)
 
     def _exit(self) -> None:
         raised = getattr(sys, "last_type", None) if not hasattr(sys, "ps1") else None
         with self.lock:
             self._finish(raised and f"the program raised {raised.__name__}")
-        if self.has_failed:
-            _native.fail_at_exit()
 
 
 _is_following = False

@@ -91,7 +91,8 @@ def watch_overflow(
 ) -> AbstractContextManager[Watch]:
     """Dump each run's first operator that makes NaN or infinity of inputs that hold none.
 
-    Operators and scopes whose names start with one of `ignore` may do so.
+    If there is none, but the run's outputs hold such values, the input or weight that they came
+    from is named. Operators and scopes whose names start with one of `ignore` are exempt.
     """
     raises = one_of("action", action, ("raise", "continue")) == "raise"
     return _watching(Watch, path, "overflow", ignore, raises, max_dumps=max_dumps)

@@ -1,5 +1,7 @@
 //! Looks for NaN and infinity in floats of any width, by their bits.
 
+use std::ops::BitOr;
+
 use num_traits::PrimInt;
 
 use crate::simd::fold;
@@ -16,6 +18,19 @@ pub struct Kinds {
 impl Kinds {
     pub fn any_not_finite(self) -> bool {
         self.nan || self.positive_infinity || self.negative_infinity
+    }
+}
+
+impl BitOr for Kinds {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self {
+            nan: self.nan | other.nan,
+            positive_infinity: self.positive_infinity | other.positive_infinity,
+            negative_infinity: self.negative_infinity | other.negative_infinity,
+            lowest: self.lowest | other.lowest,
+        }
     }
 }
 

@@ -37,7 +37,7 @@ mod _native {
         execution::{Binding, Run},
         files::{save, to_logical, to_stored},
         graph::Graph,
-        hooks::{fail_at_exit, set_launch_hook},
+        hooks::set_launch_hook,
         memory::{align, pack, stream_offsets},
         plan::{Plan, Task},
         profile::Profile,

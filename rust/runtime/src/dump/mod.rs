@@ -17,6 +17,7 @@ mod writers;
 
 pub(crate) use excerpt::{Data, Excerpts, Record, RunId};
 pub(crate) use schedule::Schedule;
+pub(crate) use selection::some_of;
 pub use selection::{Content, Selection};
 pub(crate) use writers::{Lease, Staging};
 
@@ -49,8 +50,6 @@ pub struct Summary {
     /// Tensor data written, not counting hard links.
     pub bytes: u64,
     pub peak_staging_bytes: usize,
-    /// Whether any run was on a selected device.
-    pub met_device: bool,
 }
 
 pub struct Options {

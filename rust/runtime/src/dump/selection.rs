@@ -81,7 +81,7 @@ impl Offer {
     }
 }
 
-fn some_of(items: &BTreeSet<String>) -> String {
+pub(crate) fn some_of(items: &BTreeSet<String>) -> String {
     const LISTED: usize = 30;
     let listed: Vec<_> = items.iter().take(LISTED).map(String::as_str).collect();
     listed.join(", ") + if items.len() > LISTED { " and more" } else { "" }

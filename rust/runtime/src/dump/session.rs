@@ -101,9 +101,7 @@ impl Session {
     }
 
     pub fn summary(&self) -> Summary {
-        let met_device =
-            lock(&self.folders).devices.iter().any(|&x| self.selection.takes_device(x));
-        Summary { peak_staging_bytes: self.staging.peak(), met_device, ..*lock(&self.summary) }
+        Summary { peak_staging_bytes: self.staging.peak(), ..*lock(&self.summary) }
     }
 
     /// The file that holds a weight, and whether the caller is the first and so has to fill it.

@@ -27,17 +27,40 @@ fn kinds(dtype: DType, bytes: &[u8], is_exact: bool) -> Kinds {
     }
 }
 
-/// Names a kind of value among `found` that the inputs, which hold `given`, do not account for.
-fn unexplained(found: Kinds, given: impl Fn(fn(Kinds) -> bool) -> bool) -> Option<&'static str> {
-    if found.nan && !given(|x| x.nan) {
-        Some("NaN")
-    } else if found.positive_infinity && !given(Kinds::any_not_finite) {
-        Some("infinity")
-    } else {
-        // Masks often hold a type's lowest number, which the next sum or cast makes infinite.
-        let is_new = found.negative_infinity && !given(|x| x.any_not_finite() || x.lowest);
-        is_new.then_some("-infinity")
+pub(super) fn kinds_in((desc, bytes): Tensor, is_exact: bool) -> Kinds {
+    kinds(desc.dtype(), &bytes[..desc.bytes()], is_exact)
+}
+
+/// The most telling kind of value that is not finite.
+pub(super) fn name_of(found: Kinds) -> &'static str {
+    match found {
+        Kinds { nan: true, .. } => "NaN",
+        Kinds { positive_infinity: true, .. } => "infinity",
+        _ => "-infinity",
     }
+}
+
+fn union(all: impl Iterator<Item = Kinds>) -> Kinds {
+    all.fold(Kinds::default(), |a, b| a | b)
+}
+
+/// Names a kind of value among `found` that the inputs, which hold `given`, do not account for.
+fn unexplained(found: Kinds, given: impl FnOnce() -> Kinds) -> Option<&'static str> {
+    let given = found.any_not_finite().then(given)?;
+    let new = Kinds {
+        nan: found.nan && !given.nan,
+        positive_infinity: found.positive_infinity && !given.any_not_finite(),
+        // Masks often hold a type's lowest number, which the next sum or cast makes infinite.
+        negative_infinity: found.negative_infinity && !given.any_not_finite() && !given.lowest,
+        lowest: false,
+    };
+    new.any_not_finite().then(|| name_of(new))
+}
+
+/// What each of `count` equal parts of a tensor holds.
+fn by_part((desc, bytes): Tensor, count: usize) -> Vec<Kinds> {
+    let len = desc.bytes() / count.max(1);
+    (0..count).map(|part| kinds(desc.dtype(), &bytes[part * len..][..len], true)).collect()
 }
 
 /// What the element of `tensor` is that broadcasts to element `at` of `shape`.
@@ -52,43 +75,72 @@ fn kind_at((desc, bytes): Tensor, shape: &[usize], mut at: usize) -> Kinds {
 }
 
 /// For an operator that works on each element alone, so that a mask hides nothing beside it.
-fn unexplained_element<'a>(
-    inputs: impl Iterator<Item = Tensor<'a>> + Clone,
-    (desc, bytes): Tensor,
-) -> Option<&'static str> {
+fn unexplained_element(inputs: &[Tensor], (desc, bytes): Tensor) -> Option<&'static str> {
     let elements = bytes[..desc.bytes()].chunks_exact(desc.dtype().size());
     elements.enumerate().find_map(|(at, element)| {
-        let given =
-            |has: fn(Kinds) -> bool| inputs.clone().any(|x| has(kind_at(x, desc.shape(), at)));
+        let given = || union(inputs.iter().map(|&x| kind_at(x, desc.shape(), at)));
         unexplained(kinds(desc.dtype(), element, false), given)
     })
 }
 
+/// What each token reads: its query, and the positions of the caches that are in its context.
+fn read_by_tokens([query, keys, values, table, lengths]: [Tensor; 5]) -> Vec<Kinds> {
+    let (tokens, block_size) = (query.0.shape()[0], keys.0.shape()[1]);
+    let [keys, values] = [keys, values].map(|x| by_part(x, x.0.shape()[0] * block_size));
+    let integer = |(_, bytes): Tensor, at: usize| {
+        bytes.get(4 * at..4 * at + 4).map_or(0, bytemuck::pod_read_unaligned::<u32>) as usize
+    };
+    let (mut read, blocks) = (by_part(query, tokens), table.0.shape()[1]);
+    for (token, read) in read.iter_mut().enumerate() {
+        let slot =
+            |at| integer(table, token * blocks + at / block_size) * block_size + at % block_size;
+        let slots = (0..integer(lengths, token).min(blocks * block_size)).map(slot);
+        *read = *read | union(slots.filter_map(|at| Some(*keys.get(at)? | *values.get(at)?)));
+    }
+    read
+}
+
+/// Cuts the output into equal parts, as finely as we can trace them, and says what each one reads.
+fn read_by_parts(op: &Op, inputs: &[Tensor], output: &TensorDesc) -> Vec<Kinds> {
+    let whole = |inputs: &[Tensor]| union(inputs.iter().map(|&x| kinds_in(x, true)));
+    let rows = |desc: &TensorDesc| desc.shape().iter().rev().skip(1).product::<usize>();
+    let works_on_rows = match op {
+        Op::MatMul(_) | Op::RmsNorm(_) | Op::LayerNorm(_) => true,
+        Op::Softmax(softmax) => [-1, output.shape().len() as i64 - 1].contains(&softmax.axis),
+        _ => false,
+    };
+    match (op, inputs) {
+        (Op::PagedAttention(_), &[a, b, c, d, e]) => read_by_tokens([a, b, c, d, e]),
+        (_, [first, others @ ..]) if works_on_rows && rows(first.0) == rows(output) => {
+            let shared = whole(others);
+            by_part(*first, rows(output)).into_iter().map(|row| row | shared).collect()
+        }
+        _ => vec![whole(inputs)],
+    }
+}
+
 impl Trigger {
-    /// Says what is wrong, if anything is.
-    pub(super) fn judge<'a>(
+    /// Says what is wrong with an output that holds `found`, if anything is.
+    pub(super) fn judge(
         self,
         op: &Op,
-        inputs: impl Iterator<Item = Tensor<'a>> + Clone,
-        outputs: impl Iterator<Item = Tensor<'a>>,
+        inputs: &[Tensor],
+        (port, output, found): (usize, Tensor, Kinds),
     ) -> Option<String> {
-        let whole =
-            |(desc, bytes): Tensor, is_exact| kinds(desc.dtype(), &bytes[..desc.bytes()], is_exact);
-        outputs.enumerate().filter(|_| self != Self::Fault).find_map(|(port, output)| {
-            let found = Some(whole(output, false)).filter(|found| found.any_not_finite())?;
-            if self == Self::FaultOrNan {
-                // A cache may hold anything where it has not been written.
-                let before = op.in_place().get(port).and_then(|&input| inputs.clone().nth(input));
-                let is_new = found.nan && !before.is_some_and(|before| whole(before, false).nan);
-                return is_new.then(|| format!("output {port} holds NaN"));
+        if self == Self::FaultOrNan {
+            // A cache may hold anything where it has not been written.
+            let before = op.in_place().get(port).and_then(|&input| inputs.get(input));
+            let is_new = found.nan && !before.is_some_and(|&before| kinds_in(before, false).nan);
+            return is_new.then(|| format!("output {port} holds NaN"));
+        }
+        let name = match op {
+            Op::Unary(_) | Op::Binary(_) | Op::Cast(_) => unexplained_element(inputs, output),
+            _ => {
+                let read = read_by_parts(op, inputs, output.0);
+                let mut parts = by_part(output, read.len()).into_iter().zip(read);
+                parts.find_map(|(found, read)| unexplained(found, || read))
             }
-            let name = match op {
-                Op::Unary(_) | Op::Binary(_) | Op::Cast(_) => {
-                    unexplained_element(inputs.clone(), output)
-                }
-                _ => unexplained(found, |has| inputs.clone().any(|x| has(whole(x, true)))),
-            }?;
-            Some(format!("output {port} holds {name} that its inputs do not account for"))
-        })
+        }?;
+        Some(format!("output {port} holds {name} that its inputs do not account for"))
     }
 }

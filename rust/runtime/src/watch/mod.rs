@@ -5,19 +5,21 @@ mod observer;
 mod ring;
 mod run;
 mod segment;
+mod trail;
 
 pub use alarm::Trigger;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
+use ar_core::graph::{Child, Graph};
 use ar_core::sync::{lock, spawn};
-use ar_core::{Error, ProcessId, Result};
+use ar_core::{Error, ProcessId, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::dump::{Excerpts, Record, RunId, Staging};
+use crate::dump::{Excerpts, Record, RunId, Staging, some_of};
 use crate::observe::{Registration, RunWatcher, Start, Watcher};
 use observer::Job;
 use ring::Ring;
@@ -57,6 +59,8 @@ struct Shared {
     ring: Mutex<Ring>,
     /// For each runner, the number of its last run.
     runs: Mutex<HashMap<u64, u64>>,
+    /// The names of the operators and scopes that have run, if `ignore` has to match some.
+    names: Mutex<BTreeSet<String>>,
     /// Held while one is written.
     incidents: Mutex<Incidents>,
 }
@@ -93,6 +97,7 @@ impl Watch {
             excerpts: Excerpts::new(absolute),
             staging: Arc::new(Staging::new(STAGING_BYTES)),
             runs: Mutex::default(),
+            names: Mutex::default(),
             incidents: Mutex::default(),
         });
         let active = Registration::new(kind, root, || {
@@ -119,7 +124,7 @@ impl Watch {
         self.shared.write(records).map(|(count, _)| count)
     }
 
-    /// Waits for the watched runs, and reports the first failure to write.
+    /// Waits for the watched runs, and reports a failure to write, or an unused name in `ignore`.
     pub fn finish(&self) -> Result<()> {
         if self.process != ProcessId::current() {
             return Ok(());
@@ -129,11 +134,33 @@ impl Watch {
             drop(registration);
             thread.join().map_err(|_| Error::new("the watch panicked, which is a bug of ours"))?;
         }
-        lock(&self.shared.incidents).failure.take().map_or(Ok(()), Err)
+        lock(&self.shared.incidents).failure.take().map_or(Ok(()), Err)?;
+        self.shared.check_ignored()
     }
 }
 
+fn starts_with(name: &str, prefix: &str) -> bool {
+    name.to_lowercase().starts_with(&prefix.to_lowercase())
+}
+
 impl Shared {
+    fn note_names(&self, graph: &Graph) {
+        let children = graph.scopes().iter().flat_map(|scope| &scope.children);
+        lock(&self.names).extend(children.chain([&Child::Scope(0)]).map(|&x| graph.kind_of(x)));
+    }
+
+    fn check_ignored(&self) -> Result<()> {
+        let names = lock(&self.names);
+        let is_unused = |prefix: &&String| !names.iter().any(|name| starts_with(name, prefix));
+        match self.options.ignore.iter().find(is_unused) {
+            Some(prefix) if !names.is_empty() => bail!(
+                "ignore: given {prefix:?}, which starts no operator's or scope's name; there were {}",
+                some_of(&names)
+            ),
+            _ => Ok(()),
+        }
+    }
+
     /// Writes those of `records` that are not on disk yet. The caller holds `incidents`.
     fn write(&self, mut records: Vec<Arc<Record>>) -> Result<(usize, Option<String>)> {
         lock(&self.ring).keep_unwritten(&mut records);
@@ -174,6 +201,9 @@ impl Watcher for Sentry {
     fn begin(self: Arc<Self>, start: &Start) -> Result<Option<Box<dyn RunWatcher>>> {
         let (runner, device) = (start.plan.runner_id(), start.device);
         let number = *lock(&self.shared.runs).entry(runner).and_modify(|n| *n += 1).or_insert(0);
+        if number == 0 && !self.shared.options.ignore.is_empty() {
+            self.shared.note_names(start.plan.graph());
+        }
         let run = WatchedRun::new(self.shared.clone(), RunId { number, runner, device });
         Ok(Some(Box::new(observer::Segments { run: Arc::new(run), queue: self.queue.clone() })))
     }

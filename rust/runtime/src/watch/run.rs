@@ -7,7 +7,8 @@ use ar_core::graph::Child;
 use ar_core::sync::{Monitor, lock};
 use ar_core::{Error, Result};
 
-use super::{Incident, Shared, Trigger};
+use super::trail::{Source, Trails};
+use super::{Incident, Shared, Trigger, starts_with};
 use crate::Plan;
 use crate::dump::{Record, RunId};
 
@@ -25,12 +26,25 @@ pub(super) struct State {
     pub pending: usize,
     /// The history as it was when the device was first seen to have failed.
     pub before_failure: Option<Vec<Arc<Record>>>,
+    pub trails: Trails,
     alarm: Option<Alarm>,
     /// Whether an alarm has been reported, after which the run's later segments raise none.
     was_reported: bool,
     /// What kept the watch from seeing all of the run.
     pub blinded: Option<Error>,
 }
+
+/// What an operator's outputs have shown.
+#[derive(Default)]
+pub(super) struct Finding {
+    /// What the operator itself is blamed for.
+    pub wrong: Option<String>,
+    /// Sources that it is the first to read, or passes on to an output of the run, with a message.
+    pub sources: Vec<(Arc<Source>, Option<String>)>,
+}
+
+/// Where an alarm about the run's outputs stands: after any that blames an operator.
+const AT_THE_END: usize = usize::MAX;
 
 struct Alarm {
     node: usize,
@@ -58,15 +72,15 @@ impl WatchedRun {
     }
 
     pub fn is_ignored(&self, plan: &Plan, node: usize) -> bool {
-        let names = plan.graph().lineage(Child::Node(node), 0);
-        let is_named = |prefix: &String| {
-            names.iter().any(|(_, name)| name.to_lowercase().starts_with(&prefix.to_lowercase()))
-        };
-        self.shared.options.ignore.iter().any(is_named)
+        let ignore = &self.shared.options.ignore;
+        !ignore.is_empty() && {
+            let names = plan.graph().lineage(Child::Node(node), 0);
+            ignore.iter().any(|prefix| names.iter().any(|(_, name)| starts_with(name, prefix)))
+        }
     }
 
-    /// Takes an operator that has finished, with what is wrong with its values if anything is.
-    pub fn close(&self, mut record: Record, wrong: Option<String>) {
+    /// Takes an operator that has finished.
+    pub fn close(&self, mut record: Record, Finding { wrong, sources }: Finding) {
         record.task = None;
         let (record, mut ring) = (Arc::new(record), lock(&self.shared.ring));
         let history = wrong.as_ref().map(|_| ring.before_one_more());
@@ -76,12 +90,27 @@ impl WatchedRun {
             ring.push(record.clone());
         }
         drop(ring);
+        for (source, message) in sources {
+            let reader = source.reader.get_or_init(|| record.clone());
+            if let Some(message) = message {
+                let message = format!("{}: {message}", self.label_of(reader));
+                self.raise(Alarm { node: AT_THE_END, message, records: vec![reader.clone()] });
+            }
+        }
         let (Some(wrong), Some(mut records)) = (wrong, history) else { return };
-        let (node, label) = (record.node, record.plan.graph().label(record.node, self.id.runner));
+        let (node, message) = (record.node, format!("{}: {wrong}", self.label_of(&record)));
         records.push(record);
-        let alarm = &mut self.state.lock().alarm;
-        if alarm.as_ref().is_none_or(|first| node < first.node) {
-            *alarm = Some(Alarm { node, message: format!("{label}: {wrong}"), records });
+        self.raise(Alarm { node, message, records });
+    }
+
+    fn label_of(&self, record: &Record) -> String {
+        record.plan.graph().label(record.node, self.id.runner)
+    }
+
+    fn raise(&self, alarm: Alarm) {
+        let first = &mut self.state.lock().alarm;
+        if first.as_ref().is_none_or(|first| alarm.node < first.node) {
+            *first = Some(alarm);
         }
     }
 

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use ar_core::device::{Snapshot, Tap};
+use ar_core::program::Region;
 use ar_core::sync::lock;
 use ar_core::{HostBuffer, Op, Result};
 
 use super::Trigger;
-use super::alarm::Tensor;
-use super::run::WatchedRun;
+use super::alarm::{Tensor, kinds_in, name_of};
+use super::run::{Finding, WatchedRun};
 use crate::Plan;
 use crate::dump::{Data, Record};
 
@@ -100,34 +101,75 @@ impl Segment {
         }
         let mut record = state.open.remove(&node).unwrap_or_else(|| run.record_of(plan, node));
         drop(state);
-        let tensor = |(&value, held)| self.tensor(value, held, tap);
-        let inputs = self.inputs(node).iter().zip(record.inputs.iter().map(Some));
-        let held = |index: usize| record.outputs.get(index).map(|(_, data)| data);
-        let outputs = self.outputs(node).iter().zip((0..).map(held));
-        let op = &plan.graph().nodes()[node].op;
-        let judge =
-            || options.trigger.judge(op, inputs.filter_map(tensor), outputs.filter_map(tensor));
-        let wrong =
-            run.may_alarm(node).then(judge).flatten().filter(|_| !run.is_ignored(plan, node));
+        let finding = match options.trigger != Trigger::Fault && run.may_alarm(node) {
+            true => self.examine(&record, tap),
+            false => Finding::default(),
+        };
         let is_kept = match options.trigger {
             Trigger::Overflow => false,
             Trigger::Fault => tap.is_none(),
             Trigger::FaultOrNan => true,
         };
-        if wrong.is_none() && !is_kept {
+        let is_wanted = finding.wrong.is_some() || !finding.sources.is_empty();
+        if !is_wanted && !is_kept {
             return Ok(());
         }
         let values = self.inputs(node).iter().chain(self.outputs(node));
         let own = values.filter(|&&value| plan.weight_of(value).is_none());
         let fits =
             own.map(|&value| plan.desc(value).bytes()).sum::<usize>() <= options.history_bytes;
-        let tap = tap.filter(|_| fits || wrong.is_some());
+        let tap = tap.filter(|_| fits || is_wanted);
         self.fill_inputs(&mut record, tap)?;
         for &value in &self.outputs(node)[copied..] {
             record.outputs.push((*plan.desc(value), copy(self.read(tap, value))?));
         }
-        run.close(record, wrong);
+        run.close(record, finding);
         Ok(())
+    }
+
+    fn examine(&self, record: &Record, tap: Option<&dyn Tap>) -> Finding {
+        let (run, graph, node) = (&self.run, self.plan.graph(), record.node);
+        let held = |port: usize| record.outputs.get(port).map(|(_, data)| data);
+        let suspect = |(port, &value)| {
+            let output = self.tensor(value, held(port), tap)?;
+            Some((port, output, kinds_in(output, false))).filter(|x| x.2.any_not_finite())
+        };
+        let suspects: Vec<_> = self.outputs(node).iter().enumerate().filter_map(suspect).collect();
+        if suspects.is_empty() {
+            return Finding::default();
+        }
+        if run.is_ignored(&self.plan, node) {
+            let trails = &mut run.state.lock().trails;
+            self.outputs(node).iter().for_each(|&value| trails.exempt(graph, value));
+            return Finding::default();
+        }
+        let input = |(&value, held)| Some((value, self.tensor(value, Some(held), tap)?));
+        let (values, inputs): (Vec<_>, Vec<_>) =
+            self.inputs(node).iter().zip(&record.inputs).filter_map(input).unzip();
+        let (trigger, op) = (run.shared.options.trigger, &graph.nodes()[node].op);
+        let wrong = suspects.iter().find_map(|&output| trigger.judge(op, &inputs, output));
+        let mut finding = Finding { wrong, sources: Vec::new() };
+        if finding.wrong.is_some() || trigger != Trigger::Overflow {
+            return finding;
+        }
+        let given: Vec<_> =
+            values.into_iter().zip(inputs.iter().map(|&x| kinds_in(x, false))).collect();
+        for (port, _, found) in suspects {
+            let (value, label) = (self.outputs(node)[port], || graph.label(node, run.id.runner));
+            let source = run.state.lock().trails.follow(graph, &given, (value, found), label);
+            let Some(source) = source else { continue };
+            if let Some(Region::Output(index)) = graph.home(value) {
+                let (name, kind) = (&graph.outputs()[index].name, name_of(found));
+                let message = format!(
+                    "the output {name:?} holds {kind}; the source is {}",
+                    source.description
+                );
+                finding.sources.push((source, Some(message)));
+            } else if source.is_given && source.reader.get().is_none() {
+                finding.sources.push((source, None));
+            }
+        }
+        finding
     }
 
     fn fill_inputs(&self, record: &mut Record, tap: Option<&dyn Tap>) -> Result<()> {
