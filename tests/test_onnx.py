@@ -162,6 +162,68 @@ def test_invalid_sizes_fail_the_run(device, body, numbers, message):
         ar.Runner(ar.from_onnx(model), device)(x=np.ones(5, "float32"), p=numbers)
 
 
+@pytest.mark.parametrize("x", [np.float32(-2), np.float32([-30, -1, -1e-5, 0, 2, 200])], ids=str)
+@pytest.mark.parametrize(
+    "node",
+    [
+        *("Celu", "Celu <alpha = -1.0>", "Celu <alpha = 0.5>", "Elu <alpha = -2.0>", "Selu"),
+        *("HardSigmoid", "HardSwish", "Mish", "Shrink", "Softplus", "Softsign", "ThresholdedRelu"),
+    ],
+)
+def test_activations_of_scalars_and_of_negative_parameters(device, node, x):
+    ports = "float[6]" if x.ndim else "float"
+    model = parse(f"g ({ports} x) => ({ports} y) {{ y = {node}(x) }}")
+    inputs = {"x": np.asarray(x)}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    actual = ar.Runner(ar.from_onnx(model), device)(inputs)["y"]
+    np.testing.assert_allclose(actual, expected, 1e-5, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize(("node", "expected"), [("Div", [-2, 3]), ("Mod", [2, 1])])
+def test_integer_division_by_zero_fails(device, node, expected):
+    model = parse(f"g (int32[n] x, int32[n] w) => (int32[n] y) {{ y = {node}(x, w) }}")
+    runner = ar.Runner(ar.from_onnx(model), device)
+    assert_same(runner(x=[-7, 7], w=[3, 2])["y"], np.int32(expected))
+    with pytest.raises(ar.Error, match="divisor.other.than.0"):
+        runner(x=[-7, 7], w=[3, 0])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Add(x, d)", "given float32 as A and float64 as B, expected the same type"),
+        ("y = Concat <axis = 0> (x, x, d)", "expected the same type"),
+        ("c = IsNaN(x) y = Where(c, x, d)", "expected the same type"),
+        ("r = Sqrt(i) y = Cast <to = 1> (r)", "given int64 as X, for which it is not defined"),
+        ("q = Div(i, i) y = Cast <to = 1> (q)", "a divisor other than 0"),
+        ("y = Relu(x) y = Neg(x)", "makes 'y', but that name is already in use"),
+        ("x = Relu(x) y = Neg(x)", "makes 'x'"),
+        ("y, y = Split <num_outputs = 2> (x)", "makes 'y'"),
+        ("y = Neg(d)", "is float64, but is declared as float32"),
+    ],
+)
+def test_a_model_that_breaks_onnxs_rules_is_refused(body, message):
+    weights = "<double[1] d = {1}, int64[1] i = {0}>"
+    with pytest.raises(ar.Error, match=message):
+        ar.from_onnx(parse(f"g (float[2] x) => (float[n] y) {weights} {{ {body} }}"))
+
+
+@pytest.mark.parametrize(
+    ("levels", "body", "last", "message"),
+    [
+        (30, "c = local.F{0}(a) b = local.F{0}(c)", "b = Relu(a)", "1,048,576 nodes"),
+        (3000, "b = local.F{0}(a)", "b = Relu(a)", "100 levels"),
+        (3, "b = local.F{0}(a)", "b = local.F1(a)", "calls itself"),
+    ],
+)
+def test_functions_that_expand_without_end_are_refused(levels, body, last, message):
+    bodies = [*(body.format(level + 1) for level in range(levels)), last]
+    head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    functions = "".join(f"{head} F{n} (a) => (b) {{ {x} }}\n" for n, x in enumerate(bodies))
+    with pytest.raises(ar.Error, match=message):
+        ar.from_onnx(parse("g (float[2] x) => (float[2] y) { y = local.F0(x) }\n" + functions))
+
+
 def test_one_error_lists_everything_unsupported():
     model = parse("""g (float[1, 1, 4] x, string[2] s) => (float[1] y) {
         a = Conv(x, x)  b = Conv(a, a)  c = local.Odd(b)  d = Relu <shiny = 1> (c)

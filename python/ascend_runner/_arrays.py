@@ -1,6 +1,7 @@
 """From what users pass to the dtypes, arrays and JSON that the engine takes."""
 
 import importlib
+import itertools
 import json
 import reprlib
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype("int64")
+_MAX_NESTING = 64
+"""NumPy makes no array of deeper lists."""
 
 
 def as_dtype(given: DTypeLike) -> DType:
@@ -38,24 +41,39 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def refuse_masks(given: Any) -> None:
+    """NumPy drops the mask of a masked array, at any depth of a list."""
+    level = [given]
+    for _ in range(_MAX_NESTING):
+        kinds = set(map(type, level))
+        if any(hasattr(kind, "recordmask") for kind in kinds):
+            raise Error("given a masked array, whose mask would be lost; use its filled() values")
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return
+        # A list that is met twice is entered once, so one that holds itself does not multiply.
+        lists = {id(item): item for item in level if isinstance(item, list | tuple)}
+        level = list(itertools.chain.from_iterable(lists.values()))
+
+
 def as_contiguous(given: Any, expected: DType | None = None) -> Any:
     """Return `given` as memory that the engine can read in place.
 
     Python numbers and lists take the `expected` dtype if it can hold their kind. Anything with a
     dtype of its own keeps it, so that a mismatch is reported and not converted.
     """
-    if isinstance(given, np.ma.MaskedArray):
-        raise Error("given a masked array, whose mask would be lost; use its filled() values")
+    refuse_masks(given)
     if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic | Tensor):
-        # torch exports strided tensors, and refuses those that need gradients.
-        return given.detach().contiguous() if hasattr(given, "detach") else given
+        if not hasattr(given, "resolve_neg"):
+            return given
+        # torch exports strided tensors, drops a lazy negation, and refuses those with gradients.
+        return given.detach().resolve_conj().resolve_neg().contiguous()
     try:
         array = np.asarray(given)
         if expected is not None and not hasattr(given, "dtype"):
             array = _narrow(given, array, expected)
         if array.dtype.kind in "OSUMm":
             raise TypeError("they are not numbers")
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         wanted = "an array" if expected is None else f"{expected} values"
         raise Error(f"given {reprlib.repr(given)}, expected {wanted}: {error}") from None
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
@@ -67,7 +85,7 @@ def _narrow(given: Any, array: Array, expected: DType) -> Array:
         # Integers past int64 look like floats or objects to NumPy.
         items = np.asarray(given, object)
         if all(type(item) is int for item in items.flat):
-            return items.astype(np.float64 if is_float(expected) else expected).astype(expected)
+            array = items.astype(np.float64 if is_float(expected) else expected)
     kinds = "biuf" if is_float(expected) else "b" if expected == BOOL else "biu"
     if array.size and ("f" if is_float(array.dtype) else array.dtype.kind) not in kinds:
         raise TypeError(
@@ -75,8 +93,11 @@ def _narrow(given: Any, array: Array, expected: DType) -> Array:
         )
     with np.errstate(over="ignore"):
         narrowed = array.astype(expected)
-    if not is_float(expected) and (narrowed != array).any():
-        raise OverflowError("they are out of its range")
+    if not is_float(expected):
+        if (narrowed != array).any():
+            raise OverflowError("they are out of its range")
+    elif (is_lost := np.isinf(narrowed) & ~np.isinf(array)).any():
+        raise OverflowError(f"{array[is_lost].flat[0]} is out of the range of {expected}")
     return narrowed
 
 

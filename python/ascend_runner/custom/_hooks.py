@@ -57,8 +57,6 @@ def _fill(what: str, target: Any, given: object) -> None:
         try:
             values = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
             target[...] = as_contiguous(values, target.dtype)
-            if (np.isinf(target) & np.isfinite(np.asarray(values, complex))).any():
-                raise ValueError(f"given {values!r}, which is out of the range of {target.dtype}")
         except (Error, ValueError) as error:
             raise Error(f"{what}: {error}") from None
         return

@@ -16,6 +16,7 @@ T = TypeVar("T", int, float, bool)
 
 MODEL_TYPES = ("llama", "mistral", "qwen2")
 ROPE_TYPES = ("default", "linear", "llama3")
+_TRAINED = "original_max_position_embeddings"
 
 # Keys that change the maths, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -62,8 +63,7 @@ class Config:
         raw = read_json(path)
         try:
             _refuse_unimplemented(raw)
-            generation = files.find("generation_config.json")
-            return _parse(raw, read_json(generation) if generation else {})
+            return _parse(raw, files.settings("generation_config.json"))
         except Error as error:
             raise type(error)(f"config.json of {files.name}: {error}") from None
 
@@ -85,7 +85,13 @@ def _rope(raw: dict[str, Any]) -> dict[str, Any]:
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict):
         raise Error(f"rope_scaling is {given!r}, expected an object")
-    return {"rope_theta": raw.get("rope_theta"), "rope_type": given.get("type", "default"), **given}
+    defaults = {
+        "rope_theta": raw.get("rope_theta"),
+        "rope_type": given.get("type", "default"),
+        _TRAINED: raw.get("max_position_embeddings"),
+    }
+    # This key alone is stronger at the top level.
+    return defaults | given | ({_TRAINED: raw[_TRAINED]} if raw.get(_TRAINED) else {})
 
 
 def _refuse_unimplemented(raw: dict[str, Any]) -> None:
@@ -103,7 +109,7 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             f"rope_scaling of type {rope['rope_type']!r} (we have {', '.join(ROPE_TYPES)})"
         )
     if "mrope_section" in rope or "full_attention" in rope:
-        found.append(f"rope_scaling={rope!r}")
+        found.append(f"rope_scaling={raw.get('rope_scaling') or raw['rope_parameters']!r}")
     if found:
         raise UnsupportedError(f"not implemented: {'; '.join(found)}")
 
@@ -130,7 +136,7 @@ def _inverse_frequencies(rope: dict[str, Any], head_size: int) -> Array:
         return slowed
     # Llama 3 keeps the waves that turn often within the trained length, and slows the others.
     low, high = (_field(rope, f"{end}_freq_factor", float) for end in ("low", "high"))
-    turns = frequencies * _field(rope, "original_max_position_embeddings", int) / (2 * math.pi)
+    turns = frequencies * _field(rope, _TRAINED, int) / (2 * math.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
     blended: Array = (slowed + kept * (frequencies - slowed)).astype(np.float32)
     return blended

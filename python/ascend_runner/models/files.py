@@ -55,6 +55,10 @@ class ModelFiles:
             return path
         raise Error(f"{self.name} has no {name}")
 
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file that a model may lack."""
+        return read_json(path) if (path := self.find(name)) else {}
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

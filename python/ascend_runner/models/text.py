@@ -4,6 +4,7 @@ import json
 
 from .._native import Error
 from .files import ModelFiles, read_json, require
+from .tokenizer_settings import added_tokens, word_splitting
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -11,10 +12,22 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
         path, tokenizers = files.path("tokenizer.json"), require("tokenizers")
-        # Settings left over from training would cut or pad the prompt.
-        definition = json.dumps({**read_json(path), "truncation": None, "padding": None})
+        definition, settings = read_json(path), files.settings("tokenizer_config.json")
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(definition)
+            added = [tokenizers.AddedToken(**x) for x in added_tokens(files, settings, definition)]
+            model_type = files.settings("config.json").get("model_type", "")
+            definition |= word_splitting(model_type, settings, definition)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise Error(
+                f"cannot read the tokenizer's settings in {files.name}: {error!r}"
+            ) from None
+        # Settings left over from training would cut or pad the prompt.
+        definition |= {"truncation": None, "padding": None}
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            tokenizer.add_tokens(added)
+            if settings.get("split_special_tokens"):
+                tokenizer.encode_special_tokens = True
             # tokenizers 1 added this step. transformers still pins 0.x, so users have either.
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # The library raises plain Exceptions.

@@ -8,6 +8,7 @@ import numpy as np
 from .. import ops
 from .._arrays import is_float
 from .._native import UnsupportedError
+from ..ops.selection import guarded
 from ..value import Value
 from .converters import (
     CONVERTERS,
@@ -84,15 +85,26 @@ def _rounded_away(x: Value, y: Value, remainder: Value) -> Value:
     return (remainder != 0) & ((x < 0) != (y < 0))
 
 
+def _divisor(y: Value) -> Value:
+    """Integer division by 0 has no result in ONNX. Ours, like NumPy's, would give 0."""
+    if is_float(y.dtype):
+        return y
+    holds = bool(y.array.all()) if isinstance(y, Constant) else ops.all(y != 0)
+    zero = guarded(0, holds, "a divisor other than 0")
+    return y + as_type(zero, y.dtype) if isinstance(zero, Value) else y
+
+
 @converts("Div")
 def _divide(x: Value, y: Value) -> Value:
     if is_float(x.dtype):
         return x / y
+    y = _divisor(y)
     return x // y if x.dtype.kind == "u" else x // y + _rounded_away(x, y, x % y)
 
 
 @converts("Mod")
 def _mod(x: Value, y: Value, *, fmod: int = 0) -> Value:
+    y = _divisor(y)
     if not fmod or x.dtype.kind == "u":
         return x % y
     if is_float(x.dtype):
@@ -112,6 +124,13 @@ def _power(x: Value, y: Value) -> Value:
         return as_type(x.astype("float64") ** y.astype("float64"), x.dtype)
     base = x if x.dtype == y.dtype else widened(x)
     return as_type(base ** as_type(y, base.dtype), x.dtype)
+
+
+@converts("Celu")
+def _celu(x: Value, *, alpha: float = 1.0) -> Value:
+    # ONNX's own expansion gives a scalar an axis, and is wrong for a negative alpha.
+    wide = widened(x)
+    return as_type(ops.where(wide > 0, wide, alpha * _expm1(ops.minimum(wide, 0) / alpha)), x.dtype)
 
 
 @converts("IsInf")

@@ -24,6 +24,7 @@ from ..value import Value
 from . import arithmetic, movement, norms, reductions  # noqa: F401 (they fill the table)
 from .converters import CONVERTERS, Constant, dtype_of
 from .functions import inline_functions
+from .type_rules import check_types
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 # Many older operators have a body only from here on.
@@ -39,7 +40,8 @@ Values = MutableMapping[str, Value | None]
 _MALFORMED = (ValidationError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
-def import_model(given: str | os.PathLike[str] | onnx.ModelProto) -> Graph:
+def import_model(given: str | os.PathLike[str] | onnx.ModelProto) -> tuple[Graph, set[Path]]:
+    """The graph, and the files of external data that it was read from."""
     if not isinstance(given, str | os.PathLike | onnx.ModelProto):
         raise Error(f"from_onnx: given a {type(given).__name__}, expected a path or an ONNX model")
     path = None if isinstance(given, onnx.ModelProto) else Path(given)
@@ -49,7 +51,8 @@ def import_model(given: str | os.PathLike[str] | onnx.ModelProto) -> Graph:
             raise Error("it has no graph with outputs")
         if model.functions:
             model = inline_functions(model)
-        return _Importer(model, path).run()
+        importer = _Importer(model, path)
+        return importer.run(), importer.data_files
     except Error as error:
         raise type(error)(f"{path or 'the ONNX model'}: {error}") from None
     except (OSError, DecodeError, EncodeError, RuntimeError, *_MALFORMED) as error:
@@ -102,6 +105,7 @@ class _Importer:
         versions = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
         self.opset = max(versions, default=NEWEST_OPSET)
         self.refused: dict[str, list[str]] = {}
+        self.data_files: set[Path] = set()
 
     def run(self) -> Graph:
         source = self.model.graph
@@ -118,9 +122,11 @@ class _Importer:
                 for what, places in self.refused.items()
             ]
             raise UnsupportedError("\n".join(["these are not supported:", *lines]))
-        for name in dict.fromkeys(port.name for port in source.output):
+        for name, declared in {x.name: x.type.tensor_type.elem_type for x in source.output}.items():
             if (value := values.get(name)) is None:
                 raise Error(f"nothing makes the output {name!r}")
+            if declared and value.dtype != (expected := dtype_of(declared)):
+                raise Error(f"the output {name!r} is {value.dtype}, but is declared as {expected}")
             with self._located(name, len(source.node)):
                 self.graph.output(name, value)
         return self.graph
@@ -158,6 +164,7 @@ class _Importer:
                 if link.resolve().parent == real_folder:
                     folder, entry.value = real_folder, link.resolve().name
                 break
+        self.data_files |= {folder / x.value for x in loaded.external_data if x.key == "location"}
         return numpy_helper.to_array(loaded, str(folder))
 
     def _initializers(self, source: onnx.GraphProto) -> dict[str, Value | None]:
@@ -193,6 +200,11 @@ class _Importer:
             name = node.name or f"{node.op_type}_{position}"
             if missing := [x for x in node.input if x and x not in values]:
                 raise Error(f"node {name!r} reads {missing[0]!r}, which no earlier node makes")
+            # A branch may reuse a name of the graph around it.
+            own = values.maps[0] if isinstance(values, ChainMap) else values
+            for at, made in enumerate(node.output):
+                if made and (made in own or made in node.output[:at]):
+                    raise Error(f"node {name!r} makes {made!r}, but that name is already in use")
             results: list[Value | None] = [None] * len(node.output)
             with self._noting(f"node {name!r}", f"{node.op_type}: "):
                 try:
@@ -236,9 +248,11 @@ class _Importer:
             return None
         if node.op_type == "If":
             return self._take_branch(node, inputs[0], values, depth)
+        check_types(schema, inputs)
         if converter is not None:
             results = self._convert(converter, node, inputs)
             if results is not None:
+                check_types(schema, inputs, results)
                 return list(results)
         outer = self.opset
         if defs.get_schema(node.op_type, max(outer, FUNCTIONS_OPSET)).since_version <= outer:

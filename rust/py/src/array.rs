@@ -86,6 +86,12 @@ impl HostArray {
     /// The memory of a NumPy array or a DLPack tensor itself, for sharing or for writing to.
     pub fn shared(given: &Object) -> Result<Self> {
         if let Ok(array) = given.cast::<PyUntypedArray>() {
+            if !given.is_exact_instance_of::<PyUntypedArray>() {
+                given
+                    .py()
+                    .import("ascend_runner._arrays")?
+                    .call_method1("refuse_masks", (given,))?;
+            }
             let refusal =
                 || Error::new("the array must be C-contiguous, aligned and in native byte order");
             return Ok(Self::view_of(array)?.ok_or_else(refusal)?);
@@ -93,11 +99,33 @@ impl HostArray {
         if !given.hasattr("__dlpack__")? {
             return Err(unexpected(given, "tensor", "an array or an object with __dlpack__").into());
         }
+        ensure!(
+            !(given.hasattr("is_neg")? && given.call_method0("is_neg")?.is_truthy()?),
+            "given a tensor whose negation is pending, so its memory holds the opposite values; \
+             use its resolve_neg()"
+        );
         crate::dlpack::import(given)
+    }
+
+    /// Whether it is bool with a byte other than 0 and 1, as a view of integers may be.
+    pub fn has_other_truths(&self, py: Python) -> bool {
+        self.desc.dtype() == DType::Bool && py.detach(|| has_other_truths(self.bytes()))
     }
 
     /// The values of anything array-like. Python numbers and lists take the `expected` dtype.
     pub fn read(given: &Object, expected: Option<DType>) -> Result<Self> {
+        let (py, array) = (given.py(), Self::read_bytes(given, expected)?);
+        if !array.has_other_truths(py) {
+            return Ok(array);
+        }
+        // NumPy takes any byte but 0 for true. Kernels know only 1.
+        let mut bytes = py.detach(|| HostBuffer::copy_of(array.bytes()))?;
+        bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        Ok(Self { desc: array.desc, memory: bytes.into() })
+    }
+
+    /// As [`Self::read`], but every byte stays as it is.
+    pub fn read_bytes(given: &Object, expected: Option<DType>) -> Result<Self> {
         let py = given.py();
         if let Ok(array) = given.cast_exact::<PyUntypedArray>()
             && let Some(view) = Self::view_of(array)?
@@ -141,6 +169,10 @@ impl HostArray {
     pub fn copy_to(&self, device: &Arc<dyn Device>) -> ar_core::Result<Tensor> {
         Tensor::from_bytes(device, self.desc, self.bytes())
     }
+}
+
+fn has_other_truths(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |all, byte| all | byte) > 1
 }
 
 /// Keeps the memory under an array alive.
@@ -214,7 +246,10 @@ pub fn address_if_matching(given: &Object, desc: &TensorDesc, writable: bool) ->
         && array.is_c_contiguous()
         && array.is_aligned()
         && (!writable || fields.flags & NPY_ARRAY_WRITEABLE != 0);
-    matches.then_some(fields.data as usize)
+    // SAFETY: a matching array has that many bytes, which last while it is referenced.
+    let bytes = || unsafe { slice::from_raw_parts(fields.data.cast::<u8>(), desc.bytes()) };
+    let is_read_as_bool = matches && !writable && desc.dtype() == DType::Bool && desc.bytes() > 0;
+    (matches && !(is_read_as_bool && has_other_truths(bytes()))).then_some(fields.data as usize)
 }
 
 pub fn array_of<'py>(py: Python<'py>, desc: &TensorDesc, bytes: HostBuffer) -> Result<Object<'py>> {

@@ -48,7 +48,7 @@ impl Arrays {
 }
 
 /// The caller's own memory, which a run writes to.
-fn writable(given: &Object, device: &Arc<dyn Device>) -> Result<ar_runtime::Tensor> {
+pub fn writable(given: &Object, device: &Arc<dyn Device>) -> Result<ar_runtime::Tensor> {
     match given.cast::<Tensor>() {
         Ok(tensor) => Ok(tensor.get().0.clone()),
         Err(_) => Ok(HostArray::shared(given)?.share_with(device)?),

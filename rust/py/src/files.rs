@@ -21,7 +21,7 @@ pub fn save(
     logical_shape: Option<&Object>,
 ) -> Result<()> {
     let (py, path) = (path.py(), path_of(path)?);
-    let array = HostArray::read(value, None)
+    let array = HostArray::read_bytes(value, None)
         .map_err(|e| e.within(py, format_args!("cannot write {}", path.display())))?;
     let logical = logical_shape.map(|shape| arguments::shape(shape, "shape")).transpose()?;
     let desc = array.desc.in_format(format_named(format)?, logical);
@@ -31,7 +31,7 @@ pub fn save(
 #[pyfunction]
 pub fn to_stored<'py>(logical: &Object<'py>, format: &Object) -> Result<Object<'py>> {
     let (py, array, format) =
-        (logical.py(), HostArray::read(logical, None)?, format_named(format)?);
+        (logical.py(), HostArray::read_bytes(logical, None)?, format_named(format)?);
     let (stored, bytes) = py.detach(|| layout::to_stored(&array.desc, array.bytes(), format))?;
     array_of(py, &stored, bytes)
 }
@@ -42,7 +42,7 @@ pub fn to_logical<'py>(
     format: &Object,
     shape: Option<&Object>,
 ) -> Result<Object<'py>> {
-    let (py, array) = (stored.py(), HostArray::read(stored, None)?);
+    let (py, array) = (stored.py(), HostArray::read_bytes(stored, None)?);
     let desc = array.desc.in_format(format_named(format)?, None);
     let shape = shape.map(|shape| arguments::shape(shape, "shape")).transpose()?;
     let (logical, bytes) =

@@ -54,7 +54,7 @@ fn describe(graph: &ar_core::Graph, port: &Port, given: Option<Object>) -> Resul
         Some(given) if !given.hasattr("dtype")? => arguments::shape(&given, "shape")?,
         Some(given) => match given.cast::<Tensor>() {
             Ok(tensor) => return Ok(*tensor.get().0.desc()),
-            Err(_) => return Ok(HostArray::read(&given, None)?.desc),
+            Err(_) => return Ok(HostArray::read_bytes(&given, None)?.desc),
         },
     };
     Ok(ar_core::layout::stored_desc(declared.dtype, &shape, declared.format)?)

@@ -6,7 +6,7 @@ use pyo3::types::{PyCapsule, PyTuple};
 use crate::arguments::{self, Object, extract};
 use crate::array::{HostArray, copy_to_numpy, dtype_named, to_numpy_dtype};
 use crate::error::Result;
-use crate::execution::Arrays;
+use crate::execution::{Arrays, writable};
 use crate::{device, dlpack};
 
 /// A tensor in a device's memory, where it stays between runs.
@@ -154,8 +154,8 @@ pub fn tensor(
 /// Copy all of `source` to the front of `target`. Each is a `Tensor` or an array.
 #[pyfunction]
 pub fn copy(source: &Object, target: &Object) -> Result<()> {
-    let (py, target) =
-        (source.py(), from_dlpack(target).map_err(|e| e.within(source.py(), "into"))?.0);
+    let py = source.py();
+    let target = writable(target, device::cpu()).map_err(|e| e.within(py, "into"))?;
     let source = Arrays::Borrowed.to_tensor(source, target.desc().dtype(), device::cpu())?;
     Ok(py.detach(|| target.copy_from(&source))?)
 }
@@ -172,8 +172,13 @@ pub fn empty(shape: &Object, dtype: &Object, device: Option<&Object>) -> Result<
 /// Share the memory of a contiguous array or tensor of another library, with no copy.
 #[pyfunction]
 pub fn from_dlpack(value: &Object) -> Result<Tensor> {
-    match value.cast::<Tensor>() {
-        Ok(own) => Ok(Tensor(own.get().0.clone())),
-        Err(_) => Ok(Tensor(HostArray::shared(value)?.share_with(device::cpu())?)),
+    if let Ok(own) = value.cast::<Tensor>() {
+        return Ok(Tensor(own.get().0.clone()));
     }
+    let array = HostArray::shared(value)?;
+    ensure!(
+        !array.has_other_truths(value.py()),
+        "given bool bytes other than 0 and 1, which cannot be shared; ar.tensor copies them as true"
+    );
+    Ok(Tensor(array.share_with(device::cpu())?))
 }
