@@ -11,6 +11,10 @@ CODES = {
 FORMATS = {
     "NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "FRACTAL_NZ": 29, "NDC1HWC0": 32,
 }  # fmt: skip
+CSV_HEAD = (
+    "Device and PID,Execution Count,Op Name,Op Type,Op Id,Input/Output,Index,Dtype,Format,Shape,"
+    "Max,Min,Mean,Norm,Tensor Path\n"
+)
 GE_CODES = {"float32": 1, "float16": 2, "int8": 3}
 
 
@@ -49,6 +53,21 @@ def tree(root, operators, process="0_1", step=0):
             for index, tensor in enumerate(tensors):
                 write(folder / name / f"{stem}{index}.bin", tensor)
     return folder
+
+
+def add_index(step):
+    """A `statistic.csv` that lists the step's files, with no figures."""
+    dtypes, formats = ({str(code): name for name, code in x.items()} for x in (CODES, FORMATS))
+    lines = [CSV_HEAD.strip()]
+    for path in sorted(step.rglob("*.bin")):
+        header = path.read_bytes().partition(b"$End")[0].decode()
+        facts = dict(line.split("=") for line in header.splitlines())
+        ids, names = zip(*(x.split("_", 1) for x in path.relative_to(step).parts[:-2]), strict=True)
+        side, index = path.stem.split("tensor")
+        place = ["0_1", step.name, "/".join(names), names[-1], "_".join(ids), f"{side}put", index]
+        kind = [dtypes[facts["dtype"]], formats[facts["format"]], facts["dims"].replace(",", "x")]
+        lines.append(",".join([*place, *kind, *["N/A"] * 4, str(path)]))
+    (step / "statistic.csv").write_text("\n".join(lines) + "\n")
 
 
 def chain(x, functions):

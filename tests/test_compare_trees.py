@@ -6,16 +6,12 @@ import shutil
 import ascend_runner as ar
 import numpy as np
 import pytest
-from foreign import binfile, chain, ge_file, reference, tree, write
+from foreign import CSV_HEAD, binfile, chain, ge_file, reference, tree, write
 from helpers import cli
 
 X = np.linspace(0.5, 2, 24, dtype="float32").reshape(4, 6)
 STEPS = [("Exp", np.exp), ("Sqrt", np.sqrt), ("Sqrt", np.sqrt), ("Tanh", np.tanh)]
 WRONG = [*STEPS[:2], ("Sqrt", np.cbrt), STEPS[3]]
-CSV_HEAD = (
-    "Device and PID,Execution Count,Op Name,Op Type,Op Id,Input/Output,Index,Dtype,Format,Shape,"
-    "Max,Min,Mean,Norm,Tensor Path\n"
-)
 
 
 @pytest.fixture
@@ -156,7 +152,7 @@ def test_files_without_data_are_unchecked(tmp_path):
     stubs = [binfile(X, data=False), reference(X, "0_outtensor1.bin")]
     full = tree(tmp_path / "a", {"0_Exp": ([X], [X, X])})
     comparison = ar.compare(full, tree(tmp_path / "b", {"0_Exp": ([X], stubs)}))
-    assert (comparison.status, comparison.counts["unchecked"]) == (0, 2)
+    assert (comparison.status, comparison.counts["unchecked"]) == (2, 2)
     assert "2 unchecked" in comparison.summary()
     empty = tree(tmp_path / "c", {"0_Exp": ([], stubs)})
     assert ar.compare(empty, empty).status == 2
@@ -240,11 +236,11 @@ def test_no_tensor_is_passed_over_in_silence(golden, target, tmp_path):
         np.savez(tmp_path / f"{side}.npz", **{"._a": x, "kernel_tilingdata": x, "b/c": x})
         for name in "12345678", "Add.a.1.1.7 (1)":
             write(tmp_path / f"ge_{side}" / name, ge_file(name, 7, [], [x]))
-    assert "out.npy" in ar.compare(tmp_path / "g", tmp_path / "t").problems[0]
+    assert ar.compare(tmp_path / "g", tmp_path / "t").first_divergence == "out.npy"
     assert ar.compare(tmp_path / "g.npz", tmp_path / "t.npz").counts["differs"] == 3
     assert ar.compare(tmp_path / "ge_g", tmp_path / "ge_t").counts["differs"] == 2
     (target / "9_Gone").symlink_to("nowhere")
-    (golden / "statistic.csv").write_text(CSV_HEAD.replace(",", ";"))
+    (golden / "statistic.csv").write_text(CSV_HEAD.replace(",", "|"))
     comparison = ar.compare(golden, target)
     assert (comparison.status, len(comparison.problems)) == (2, 2)
 
@@ -261,7 +257,7 @@ def test_folders_pair_by_name_or_in_natural_order(tmp_path):
     assert ar.compare(tmp_path / "c", tmp_path / "d").status == 0
 
 
-@pytest.mark.parametrize("line", ["123456789;Add.a.1.1.7", "1.23457E+08,Add.a.1.1.7"])
+@pytest.mark.parametrize("line", ["123456789 Add.a.1.1.7", "1.23457E+08,Add.a.1.1.7"])
 def test_a_mangled_list_of_long_names_is_named(tmp_path, line):
     write(tmp_path / "123456789", ge_file("a", 7, [], [X]))
     (tmp_path / "mapping.csv").write_text(line)

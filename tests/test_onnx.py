@@ -184,7 +184,7 @@ def test_integer_division_by_zero_fails(device, node, expected):
     model = parse(f"g (int32[n] x, int32[n] w) => (int32[n] y) {{ y = {node}(x, w) }}")
     runner = ar.Runner(ar.from_onnx(model), device)
     assert_same(runner(x=[-7, 7], w=[3, 2])["y"], np.int32(expected))
-    with pytest.raises(ar.Error, match="divisor.other.than.0"):
+    with pytest.raises(ar.Error, match=r"divisor.other.than.0"):
         runner(x=[-7, 7], w=[3, 0])
 
 

@@ -120,8 +120,9 @@ def test_our_metrics_are_msprobes(samples, expected, run):
         theirs = dict(zip(workbook["columns"], cells, strict=True))
         name = re.sub(r"(put\.\d+)_\w+$", r"\1", theirs["Target Data Name"])
         for column, field in METRICS.items():
-            # It finds no difference between 2**60 and 2**60 + 1.
-            if theirs.get(column, "N/A") not in ("N/A", "unsupported") and "BigInt64" not in name:
+            # It finds no difference between 2**60 and 2**60 + 1, or between NCHW and NHWC.
+            is_blind = "BigInt64" in name or "FormatDiffers" in name
+            if theirs.get(column, "N/A") not in ("N/A", "unsupported") and not is_blind:
                 wanted = pytest.approx(float(theirs[column]), rel=1e-6, abs=1e-6)
                 assert getattr(ours[name], field) == wanted, (name, column)
                 checked += 1
@@ -152,7 +153,7 @@ def test_the_same_run_matches_however_it_was_saved(samples, other):
 def test_the_edge_cases(samples):
     rows = ar.compare(samples / "trees/edge_golden", samples / "trees/edge_target").tensors
     verdicts = {row.op.partition("_")[2]: row.verdict for row in rows}
-    matching = ["Same", "BothZero", "ZeroElementHalf", "DtypeDiffers", "FormatDiffers"]
+    matching = ["Same", "BothZero", "ZeroElementHalf", "DtypeDiffers"]
     assert {name: verdict for name, verdict in verdicts.items() if verdict != "differs"} == {
         **dict.fromkeys(matching, "match"),
         **dict.fromkeys(["OnlyGolden", "OnlyTarget"], "unpaired"),

@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -31,6 +32,7 @@ __all__ = [
     "Record",
     "Run",
     "Runner",
+    "Scanned",
     "Task",
     "Tensor",
     "UnsupportedError",
@@ -43,7 +45,6 @@ __all__ = [
     "inspect_npu",
     "load",
     "pack",
-    "read_dump",
     "save",
     "set_launch_hook",
     "stored_shape",
@@ -315,6 +316,9 @@ class Profile:
 
 @final
 class Record:
+    def __new__(cls, path: _Path, start: int, end: int, dtype: str, shape: _Shape) -> Self: ...
+    @property
+    def path(self) -> Path: ...
     @property
     def header(self) -> tuple[str, str, list[int], list[int] | None]: ...
     @property
@@ -330,15 +334,26 @@ class Record:
     @property
     def attributes(self) -> list[tuple[str, str]]: ...
     def read(self) -> NDArray[Any]: ...
+    def read_run(self, start: int, end: int) -> NDArray[Any]: ...
+    def read_logical(self, shape: _Shape | None) -> NDArray[Any]: ...
     def objects(self) -> list[tuple[str, NDArray[Any]]]: ...
     def save_opaque(self, path: _Path, payload: bytes) -> None: ...
+
+@final
+class Scanned:
+    def __new__(cls, path: _Path | None, report: object) -> Self: ...
+    def array_files(self) -> list[tuple[int, Path, str]]: ...
+    def add_arrays(
+        self, arrays: list[tuple[int, str, str, Record | str]], is_single: bool
+    ) -> None: ...
+    def take_facts(self) -> tuple[list[dict[str, Any]], list[str], list[str]]: ...
 
 @final
 class Comparison:
     def __new__(
         cls,
-        golden: _Path,
-        target: _Path,
+        golden: Scanned,
+        target: Scanned,
         mapping: dict[str, str],
         rtol: float | None,
         atol: float | None,
@@ -354,7 +369,6 @@ def save(
     path: _Path, value: ArrayLike | Tensor, format: str, logical_shape: _Shape | None
 ) -> None: ...
 def load(path: _Path) -> list[Record]: ...
-def read_dump(path: _Path) -> tuple[list[dict[str, Any]], list[str], list[str]]: ...
 def summarize(records: list[Record], report: object) -> str: ...
 def to_stored(logical: ArrayLike, format: str) -> NDArray[Any]: ...
 def to_logical(stored: NDArray[Any], format: str, shape: _Shape | None) -> NDArray[Any]: ...

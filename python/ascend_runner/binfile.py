@@ -16,6 +16,10 @@ from . import _native
 from ._arrays import Array
 from ._native import Error, Tensor
 
+_STREAMED_FROM = 1 << 20
+"""From this many elements, a layout is undone while the file is read, to spare a second copy."""
+_OTHER_SUFFIXES = (".npy", ".npz", ".safetensors")
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -69,8 +73,9 @@ class StoredTensor:
     records: int = 1
     """How many tensors its file holds. The vendor's probes append when a path comes again."""
 
-    def __init__(self, record: _native.Record, origin: str) -> None:
-        self._record, self._origin = record, origin
+    def __init__(self, record: _native.Record, origin: str, owner: object = None) -> None:
+        """`owner` keeps its file in place, if that is a temporary one."""
+        self._record, self._origin, self._owner = record, origin, owner
         self.dtype, self.format, shape, logical = record.header
         self.shape, self.logical_shape = tuple(shape), None if logical is None else tuple(logical)
 
@@ -122,7 +127,9 @@ class StoredTensor:
                 f"{self._origin}: the packing of {self.dtype} is unknown"
             )
         wanted = self._record.unblocked_shape if shape is None else shape
-        return _native.to_logical(self.array, self.format, wanted)
+        if "_held" in vars(self) or not self.has_data or math.prod(self.shape) < _STREAMED_FROM:
+            return _native.to_logical(self.array, self.format, wanted)
+        return self._record.read_logical(wanted)
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}" + (f" in {self.format}" * (self.format != "ND"))
@@ -138,6 +145,10 @@ def save(
 
     `format` declares how `value` is already laid out. It defaults to the tensor's own, or `ND`.
     """
+    if str(path).lower().endswith(_OTHER_SUFFIXES):
+        raise Error(
+            f"cannot write {path}: save writes a BinFile, so expected a suffix such as .bin"
+        )
     if not isinstance(value, Tensor | StoredTensor):
         return _native.save(path, value, "ND" if format is None else format, None)
     format = value.format if format is None else format

@@ -5,20 +5,18 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TextIO
 
 from . import _native
 from ._native import Error
-from .binfile import save, with_floats
-from .conversion import ARRAY_SUFFIXES, PathLike, read_arrays
+from .binfile import with_floats
+from .output_files import PathLike, check_apart
 from .reports import files, text
+from .scanning import scan
+from .scratch import Scratch
 
 _ROWS_AT_ONCE = 4096
 
@@ -68,9 +66,17 @@ _FLOATS = [field.name for field in fields(ComparedTensor) if "float" in str(fiel
 class Comparison:
     """What `compare` found."""
 
-    def __init__(self, native: _native.Comparison, names: tuple[str, str]) -> None:
-        self._native, self._names = native, names
-        self._overview = overview = json.loads(native.overview())
+    def __init__(
+        self,
+        native: _native.Comparison,
+        paths: Sequence[PathLike | None],
+        scratches: Sequence[Scratch],
+    ) -> None:
+        # The heat maps read the files again, so temporary ones have to stay.
+        self._native, self._paths, self._scratches = native, paths, scratches
+        self._overview = overview = self._parsed(native.overview())
+        self.status: int = overview["status"]
+        """1 if anything differs or is unpaired; else 2 if the job was not done in full; else 0."""
         self.first_divergence: str | None = overview["first_divergence"]
         """The first operator whose inputs match and whose outputs do not."""
         self.gradual: bool = overview["gradual"]
@@ -82,16 +88,14 @@ class Comparison:
         self.problems: list[str] = overview["problems"]
         """What could not be read."""
 
-    @property
-    def status(self) -> int:
-        """1 if anything differs or is unpaired; else 2 if the job was not done in full; else 0."""
-        if self.counts["differs"] or self.counts["unpaired"]:
-            return 1
-        return 2 if self.problems or not self.counts["match"] else 0
+    def _parsed(self, answer: str) -> Any:
+        for scratch in self._scratches:
+            answer = scratch.hide(answer)
+        return json.loads(answer)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self._native), _ROWS_AT_ONCE):
-            yield from json.loads(self._native.rows(start, start + _ROWS_AT_ONCE))
+            yield from self._parsed(self._native.rows(start, start + _ROWS_AT_ONCE))
 
     @cached_property
     def tensors(self) -> list[ComparedTensor]:
@@ -99,7 +103,7 @@ class Comparison:
         return [ComparedTensor(**with_floats(row, _FLOATS)) for row in self._rows()]
 
     def _describe(self, index: int) -> list[str]:
-        (row,) = json.loads(self._native.rows(index, index + 1))
+        (row,) = self._parsed(self._native.rows(index, index + 1))
         lines = [f"  {row['name']}, {row['target_type']}: {row['reason']}"]
         if row["rtol"] is not None:
             figures = ("cosine", "max_absolute_error", "rtol", "atol")
@@ -112,10 +116,11 @@ class Comparison:
         if overview["first_difference"] is None:
             if not self.counts["match"]:
                 return ["Nothing was compared."]
-            is_whole = not self.status and not self.counts["unchecked"]
-            return ["The dumps match." if is_whole else "The tensors that were compared match."]
+            if self.status or self.counts["unchecked"]:
+                return ["The tensors that were compared match."]
+            return ["The statistics match." if overview["by_statistics"] else "The dumps match."]
         if self.first_divergence is None:
-            (row,) = json.loads(self._native.rows(at := overview["first_difference"], at + 1))
+            (row,) = self._parsed(self._native.rows(at := overview["first_difference"], at + 1))
             lines = [
                 "No operator turns matching inputs into outputs that differ.",
                 f"The first difference enters at {row['op']}",
@@ -136,6 +141,11 @@ class Comparison:
             text.counted(overview["operator_counts"], "operators"),
             text.counted(self.counts, "tensors"),
         ]
+        if count := overview["by_statistics"]:
+            lines.append(
+                f"For {count:,} of them only statistics were compared, which can match when the "
+                "values do not."
+            )
         sections = {
             "Unpaired": [f"{name}: {reason}" for name, reason in overview["unpaired"]],
             "Unchecked": [f"{count:,}: {reason}" for reason, count in overview["unchecked"]],
@@ -152,18 +162,20 @@ class Comparison:
     def write_json(self, file: TextIO) -> None:
         """One object. NaN and the infinities are the strings `nan`, `inf` and `-inf`."""
         kept = ("first_divergence", "gradual", "largest_growth", "tensor_counts", "operator_counts")
-        head = {key: self._overview[key] for key in (*kept, "problems", "notes")}
+        head = {key: self._overview[key] for key in (*kept, "by_statistics", "problems", "notes")}
         file.write(json.dumps({**head, "status": self.status})[:-1] + ', "tensors": [')
         for start in range(0, len(self._native), _ROWS_AT_ONCE):
-            rows = json.loads(self._native.rows(start, start + _ROWS_AT_ONCE))
+            rows = self._parsed(self._native.rows(start, start + _ROWS_AT_ONCE))
             file.write(", " * (start > 0) + json.dumps(rows)[1:-1])
         file.write("]}\n")
 
     def write_csv(self, path: PathLike) -> None:
+        check_apart([path], filter(None, self._paths))
         files.write_csv(path, _COLUMNS, self._rows())
 
     def write_html(self, path: PathLike) -> None:
         """One page that needs no network. It reads the tensors again for its heat maps."""
+        check_apart([path], filter(None, self._paths))
         nodes, rows, differing = json.loads(self._native.nodes()), [], []
         for index, row in enumerate(self._rows()):
             rows.append([files.rounded(row.get(column)) for column in _COLUMNS[1:]])
@@ -173,7 +185,7 @@ class Comparison:
         mapped = [index for *_, index in sorted(differing)[: files.MAX_HEAT_MAPS]]
         maps = json.loads(self._native.heat_maps(mapped))
         page = files.Page(
-            title="{1} against {0}".format(*self._names),
+            title="{1} against {0}".format(*(x or "an array" for x in self._paths)),
             lines=self._lines(),
             focus=self.largest_growth if self.gradual else self.first_divergence,
             nodes=nodes,
@@ -193,24 +205,6 @@ def _bound(name: str, given: float | None) -> float | None:
     raise Error(f"{name}: given {given!r}, expected a finite number that is not negative")
 
 
-def _as_dump(given: Any, folder: Path) -> PathLike:
-    """An array, or a file of them, becomes BinFiles in `folder`."""
-    if not isinstance(given, str | os.PathLike):
-        arrays = {"array": given}
-    elif Path(given).suffix.lower() in ARRAY_SUFFIXES and not Path(given).is_dir():
-        arrays = read_arrays(Path(given))
-    else:
-        return given
-    folder.mkdir()
-    # Besides the separator, what would make the reader pass over a file is escaped.
-    special = re.compile(r"[%/]|^\.|_(?=tilingdata$)")
-    stems = [special.sub(lambda found: f"%{ord(found[0]):02X}", name) for name in arrays]
-    paths = [folder / f"{stem}.bin" for stem in stems]
-    for path, array in zip(paths, arrays.values(), strict=True):
-        save(path, array)
-    return paths[0] if len(paths) == 1 else folder
-
-
 def compare(
     golden: Any,
     target: Any,
@@ -220,7 +214,7 @@ def compare(
     atol: float | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Comparison:
-    """Pair and compare two dumps, files or arrays.
+    """Pair and compare two dumps, archives, files or arrays.
 
     `mapping` takes names, types or paths in `golden` to those in `target`. `rtol` and `atol`
     replace the tolerances of floats. `progress` is told the elements done, and their total.
@@ -230,11 +224,8 @@ def compare(
     if not is_mapping or not all(isinstance(name, str) for x in mapping.items() for name in x):
         raise Error(f"mapping: given {mapping!r}, expected a dict from names to names")
     bounds = _bound("rtol", rtol), _bound("atol", atol)
-    scratch = tempfile.TemporaryDirectory()
-    paths = [_as_dump(x, Path(scratch.name, side)) for x, side in ((golden, "g"), (target, "t"))]
-    native = _native.Comparison(paths[0], paths[1], dict(mapping), *bounds, progress)
-    names = [str(x) if isinstance(x, str | os.PathLike) else "an array" for x in (golden, target)]
-    comparison = Comparison(native, (names[0], names[1]))
-    # The heat maps read the files again.
-    weakref.finalize(comparison, scratch.cleanup)
-    return comparison
+    scratches = Scratch(), Scratch()
+    sides = [scan(*side, progress) for side in zip((golden, target), scratches, strict=True)]
+    native = _native.Comparison(sides[0], sides[1], dict(mapping), *bounds, progress)
+    paths = [x if isinstance(x, str | os.PathLike) else None for x in (golden, target)]
+    return Comparison(native, paths, scratches)

@@ -65,6 +65,7 @@ class Graph:
         self.name = name
         self._stream = 0
         self._inputs: dict[str, int] = {}
+        self._output_names: list[str] = []
         # By index, each value that is not ND, and each value's copies in other formats.
         self._formatted: set[int] = set()
         self._converted: dict[tuple[int, str], int] = {}
@@ -114,6 +115,7 @@ class Graph:
         """Declare an output. For a variable, that is its contents at this point."""
         with _naming("output", name):
             self._core.add_output(name, self._plain_index_of(value), self._stream, caller())
+        self._output_names.append(name)
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:

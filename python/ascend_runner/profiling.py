@@ -11,6 +11,7 @@ from typing import Any
 
 from . import _native
 from ._native import Error
+from .output_files import check_suffix, writing_text
 
 PHASES = ("await", "prepare", "launch", "compute", "callback")
 
@@ -71,10 +72,8 @@ class Profile:
 
     def write_trace(self, path: str | PathLike[str]) -> None:
         """Write a Chrome trace, which Perfetto opens: a track per stream, a slice per task."""
-        try:
-            Path(path).write_text(json.dumps({"traceEvents": list(self._events())}), "utf-8")
-        except (OSError, ValueError) as error:
-            raise Error(f"cannot write the trace {path}: {error}") from None
+        with writing_text(path, ".json") as file:
+            file.write(json.dumps({"traceEvents": list(self._events())}))
 
     def _events(self) -> Iterator[dict[str, Any]]:
         devices = sorted({task.device for task in self.tasks})
@@ -106,6 +105,8 @@ def profile(trace: str | PathLike[str] | None = None) -> Iterator[Profile]:
     result = Profile()
     if trace is not None and not Path(trace).parent.is_dir():
         raise Error(f"cannot write the trace {trace}: its folder does not exist")
+    if trace is not None:
+        check_suffix(trace, [".json"])
     session = _native.Profile()
     try:
         yield result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pkgutil
+import tempfile
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -63,9 +64,13 @@ class Reproducer:
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
                 raise Error(f"cannot write a reproducer into {folder}: it is not empty")
-            self._save_tensors(folder)
-            (folder / _RECORD).write_text(json.dumps(self.record, indent=1), encoding="utf-8")
-            (folder / "reproduce.py").write_text(self._script, encoding="utf-8")
+            # The folder itself stays, since it may be somebody's working directory.
+            with tempfile.TemporaryDirectory(".partial", ".", folder) as name:
+                self._save_tensors(written := Path(name))
+                (written / _RECORD).write_text(json.dumps(self.record, indent=1), encoding="utf-8")
+                (written / "reproduce.py").write_text(self._script, encoding="utf-8")
+                for item in sorted(written.iterdir()):
+                    item.rename(folder / item.name)
         except OSError as error:
             raise Error(f"cannot write a reproducer into {folder}: {error}") from None
 

@@ -5,25 +5,28 @@ from __future__ import annotations
 import fnmatch
 import json
 import re
+import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, overload
 
-from . import _native
 from ._arrays import Array
 from ._native import Error
 from .binfile import Statistics, StoredTensor, statistics_of
+from .scanning import scan
+from .scratch import Scratch
 
 
 class DumpedTensor:
     """One of an operator's files, or a tensor of a GE file. It may turn out to be unreadable."""
 
-    def __init__(self, op: str, facts: tuple[Any, ...]) -> None:
+    def __init__(self, op: str, facts: tuple[Any, ...], scratch: Scratch) -> None:
         self.op = op
-        self.name, self.is_output, self.index, self._is_usual, record, self.error = facts
-        self._stored = None if record is None else StoredTensor(record, self.path)
+        self.name, self.is_output, self.index, self._is_usual, record, error = facts
+        self.error = error and scratch.hide(error)
+        self._stored = None if record is None else StoredTensor(record, self.path, scratch)
 
     @property
     def path(self) -> str:
@@ -43,16 +46,17 @@ class DumpedTensor:
 class DumpedOperator:
     """An operator, or a scope above or a kernel below one. `kind` says which."""
 
-    def __init__(self, facts: dict[str, Any]) -> None:
+    def __init__(self, facts: dict[str, Any], scratch: Scratch) -> None:
         self.path: str = facts["path"]
         self.type: str = facts["type_name"]
         self.kind: str = facts["kind"]
         self.step: int | None = facts["step"]
-        self.tensors = [DumpedTensor(self.path, entry) for entry in facts["entries"]]
-        self.children = [DumpedOperator(child) for child in facts["children"]]
+        self.tensors = [DumpedTensor(self.path, entry, scratch) for entry in facts["entries"]]
+        self.children = [DumpedOperator(child, scratch) for child in facts["children"]]
         self.fault: str | None = facts["fault"] and facts["fault"].strip()
         """Its error, if it failed when it ran."""
-        self._params = facts["params"]
+        self._params, self._keeps_params = facts["params"], facts["keeps_params"]
+        self._scratch = scratch
         name, self.time, attributes, self.message, self._buffers, self._workspaces = (
             facts["ge"] or _NOT_FROM_GE
         )
@@ -83,7 +87,7 @@ class DumpedOperator:
                 return None if text is None else json.loads(text.encode())
         except (ValueError, RecursionError) as cause:
             error = f"cannot read the op_param.json of {self.path}: {cause}"
-        raise Error(error)
+        raise Error(self._scratch.hide(error))
 
     @property
     def buffers(self) -> list[Array]:
@@ -112,9 +116,13 @@ class StoredDump(Sequence[DumpedOperator]):
     """A dump's operators in order of execution. A path indexes any node, or a tensor."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        nodes, self.problems, self.notes = _native.read_dump(path)
+        if not isinstance(path, str | PathLike):
+            raise Error(f"path: given {reprlib.repr(path)}, expected a str or a path")
+        scratch = Scratch()
+        nodes, problems, notes = scan(path, scratch, None).take_facts()
+        self.problems, self.notes = (list(map(scratch.hide, x)) for x in (problems, notes))
         self.path = Path(path)
-        self.roots = [DumpedOperator(facts) for facts in nodes]
+        self.roots = [DumpedOperator(facts, scratch) for facts in nodes]
         everything = [item for root in self.roots for item in root.walk()]
         self.nodes = [item for item in everything if isinstance(item, DumpedOperator)]
         self.tensors = [item for item in everything if isinstance(item, DumpedTensor)]
@@ -150,6 +158,14 @@ class StoredDump(Sequence[DumpedOperator]):
         matches = re.compile(fnmatch.translate(f"*{pattern.replace('[', '[[]')}*"), re.I).match
         return [tensor for tensor in self.tensors if matches(tensor.path)]
 
+    def named(self, name: str | None = None) -> dict[str, DumpedTensor]:
+        """The tensors by their shortest names, or only the one called `name`."""
+        is_single = len(self.nodes) == 1
+        found = {(x.name if is_single or x.name == x.op else x.path): x for x in self.tensors}
+        if name is not None and name not in found:
+            raise Error(f"{self.path} has no tensor {name!r}; it has {list(found)[:20]}")
+        return found if name is None else {name: found[name]}
+
     def statistics(
         self,
         tensors: Sequence[DumpedTensor] | None = None,
@@ -165,10 +181,10 @@ class StoredDump(Sequence[DumpedOperator]):
 
 
 def open_dump(path: str | PathLike[str]) -> StoredDump:
-    """Read the headers of an msprobe or msit tree at any level, a GE folder, or one file."""
+    """Read the headers of an msprobe or msit tree, a GE folder, an archive or a file."""
     dump = StoredDump(path)
     if not dump.tensors:
-        cause = dump.problems[0] if dump.problems else "no .bin file, GE file or statistic.csv"
+        cause = dump.problems[0] if dump.problems else "no .bin, NumPy or GE file, or statistic.csv"
         raise Error(f"{path} holds no tensors: {cause}")
     return dump
 

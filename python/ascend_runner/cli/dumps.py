@@ -2,8 +2,7 @@
 
 import json
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,13 @@ import click
 
 import ascend_runner as ar
 
-from ..conversion import read_tensors
-from ..reports import text
+from .. import _native
+from ..output_files import check_apart, check_suffix
+from ..reports import files, text
+from ..scratch import Scratch
 from .group import FAULT_FOUND, NOT_DONE, commands
+
+_TOLD = 20
 
 
 @contextmanager
@@ -28,6 +31,18 @@ def _progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
     finally:
         if sys.stderr.isatty():
             click.echo("\r\x1b[K", err=True, nl=False)
+
+
+def _tell(kind: str, lines: Sequence[str]) -> None:
+    more = [f"and {len(lines) - _TOLD:,} more"] * (len(lines) > _TOLD)
+    for line in (*lines[:_TOLD], *more):
+        click.echo(f"{kind}: {text.printable(line)}", err=True)
+
+
+def _may_hide_nan(tensor: ar.DumpedTensor, figures: ar.Statistics) -> bool:
+    if figures.error or figures.nans is not None or figures.norm is not None:
+        return False
+    return any(kind in tensor.stored.dtype for kind in ("float", "complex"))
 
 
 def _header(tensor: ar.StoredTensor) -> dict[str, Any]:
@@ -69,8 +84,9 @@ def ls(path: str, name: str | None, first_nan: bool, table: bool, as_json: bool)
     problems = list(dict.fromkeys([*dump.problems, *(x.error for _, x in listed if x.error)]))
     if first_nan:
         written = [row for row in listed if not row[0].name.startswith("before/outtensor")]
-        if not any(x.nans is not None or x.norm is not None for _, x in written):
-            problems.append("no tensor has data or statistics to look for NaN in")
+        blind = sum(_may_hide_nan(*row) for row in written)
+        if blind or not written:
+            problems.append(f"{blind:,} tensors have no data or statistics to look for NaN in")
         listed = [row for row in written if not row[1].is_finite][:1]
     if as_json:
         rows = [
@@ -84,17 +100,39 @@ def ls(path: str, name: str | None, first_nan: bool, table: bool, as_json: bool)
         click.echo("No NaN or infinity was found.")
     else:
         click.echo("\n".join(text.table(listed) if table or first_nan else text.tree(dump, listed)))
-    for kind, lines in ("note", dump.notes), ("error", problems):
-        for line in lines:
-            click.echo(f"{kind}: {text.printable(line)}", err=True)
+    _tell("note", dump.notes)
+    _tell("error", problems)
     return FAULT_FOUND if first_nan and listed else NOT_DONE if problems else 0
 
 
-def _values(tensor: ar.StoredTensor, shape: list[int] | None) -> Any:
+def _values(tensor: ar.StoredTensor) -> Any:
     if not tensor.has_data:
         return None
-    is_known = shape is not None or (tensor.logical_shape is not None and not tensor.is_opaque)
-    return tensor.logical(shape) if is_known else tensor.array
+    is_blocked = tensor.logical_shape not in (None, tensor.shape) and not tensor.is_opaque
+    return tensor.logical() if is_blocked else tensor.array
+
+
+def _print_json(name: str, tensor: ar.StoredTensor, full: bool) -> None:
+    values = _values(tensor)
+    facts = {"name": name, **_header(tensor), "attributes": tensor.attributes}
+    facts |= vars(tensor.statistics)
+    if values is None:
+        return click.echo(json.dumps(text.strict(facts)), nl=False)
+    facts["histogram"] = [] if tensor.is_opaque else text.histogram(values)
+    click.echo(json.dumps(text.strict(facts))[:-1] + ', "values": [', nl=False)
+    shown = values.reshape(-1)[: None if full else text.SHOWN_VALUES]
+    for index, piece in enumerate(text.pieces(shown)):
+        click.echo(", " * (index > 0) + json.dumps(text.strict(piece.tolist()))[1:-1], nl=False)
+    return click.echo("]}", nl=False)
+
+
+def _unblocked(tensor: ar.StoredTensor, shape: list[int] | None) -> ar.StoredTensor:
+    """As a plain tensor, so that its statistics leave out the padding too."""
+    if shape is None or not tensor.has_data:
+        return tensor
+    scratch = Scratch()
+    ar.save(scratch.folder / "plain.bin", tensor.logical(shape))
+    return ar.StoredTensor(_native.load(scratch.folder / "plain.bin")[0], str(tensor), scratch)
 
 
 @commands.command()
@@ -103,27 +141,23 @@ def _values(tensor: ar.StoredTensor, shape: list[int] | None) -> Any:
 @_shape_option
 @click.option("--all", "full", is_flag=True, help="Print every value.")
 @_json_option
-def show(file: str, tensor: str | None, shape: list[int] | None, full: bool, as_json: bool) -> None:
+def show(file: str, tensor: str | None, shape: list[int] | None, full: bool, as_json: bool) -> int:
     """Print the header, statistics, values and histogram of each tensor in FILE."""
-    described = []
-    with tempfile.TemporaryDirectory() as folder:
-        for name, found in read_tensors(file, tensor).items():
-            if shape is not None and isinstance(found, ar.StoredTensor) and found.has_data:
-                found = found.logical(shape)
-            if not isinstance(found, ar.StoredTensor):
-                ar.save(Path(folder, "array.bin"), found)
-                found = ar.load(Path(folder, "array.bin"))
-            values = _values(found, shape)
-            if not as_json:
-                click.echo("\n".join(text.described(name, found, values, full)))
-                continue
-            facts = {"name": name, **_header(found), "attributes": found.attributes}
-            if values is not None:
-                facts["values"] = values.ravel()[: None if full else 200].tolist()
-                facts["histogram"] = [] if found.is_opaque else text.histogram(values)
-            described.append(facts | vars(found.statistics))
-    if as_json:
-        click.echo(json.dumps({"tensors": text.strict(described)}))
+    dump = ar.open_dump(file)
+    named = dump.named(tensor)
+    problems = dump.problems if tensor is None else [x.error for x in named.values() if x.error]
+    shown = {name: _unblocked(x.stored, shape) for name, x in named.items() if not x.error}
+    if as_json and shown:
+        for index, (name, found) in enumerate(shown.items()):
+            click.echo(", " if index else '{"tensors": [', nl=False)
+            _print_json(name, found, full)
+        click.echo("]}")
+    else:
+        for name, found in shown.items():
+            for line in text.described(name, found, _values(found), full):
+                click.echo(line)
+    _tell("error", problems)
+    return NOT_DONE if problems else 0
 
 
 @commands.command()
@@ -139,28 +173,36 @@ def convert(source: str, target: str, **options: Any) -> None:
     click.echo(text.printable(f"wrote {', '.join(names)} to {target}"), err=True)
 
 
+def _check_reports(csv: str | None, html: str | None, inputs: Sequence[str]) -> None:
+    check_apart([csv, html], inputs)
+    for path, suffixes in (csv, files.CSV_SUFFIXES), (html, files.HTML_SUFFIXES):
+        if path is not None:
+            check_suffix(path, suffixes)
+
+
 def _report(
-    result: ar.Comparison | ar.Replay, as_json: bool, csv: str | None, html: str | None
+    result: ar.Comparison | ar.Replay,
+    as_json: bool,
+    outputs: Sequence[tuple[str | None, Callable[[str], None]]],
 ) -> int:
-    if as_json:
-        result.write_json(sys.stdout)
-        sys.stdout.flush()
-        for problem in result.problems:
-            click.echo(f"error: {text.printable(problem)}", err=True)
-    else:
-        click.echo(result.summary())
-    status = result.status
-    for path, write in (csv, result.write_csv), (html, result.write_html):
+    """The files come first, since whoever reads standard output may wait, or end the command."""
+    failures = []
+    for path, write in outputs:
         try:
             if path is not None:
                 write(path)
         except ar.Error as error:
-            click.echo(f"error: {error}", err=True)
-            status = status or NOT_DONE
-    return status
+            failures.append(str(error))
+    if as_json:
+        result.write_json(sys.stdout)
+        _tell("error", result.problems)
+    else:
+        click.echo(result.summary())
+    _tell("error", failures)
+    return result.status or (NOT_DONE if failures else 0)
 
 
-def _parse_mapping(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def _parse_mapping(given: Sequence[str]) -> dict[str, str]:
     mapping = {}
     for item in given:
         if "=" in item and not Path(item).is_file():
@@ -184,28 +226,35 @@ def _parse_mapping(_: click.Context, __: click.Parameter, given: tuple[str, ...]
 @click.argument("target", type=click.Path())
 @click.option(
     "--map",
-    "mapping",
+    "maps",
     multiple=True,
-    callback=_parse_mapping,
     metavar="GOLDEN=TARGET",
     help="Pair two names or paths that differ. A JSON file of such pairs will do too.",
 )
 @click.option("--rtol", type=float, help="The relative tolerance of floats.  [default: by dtype]")
-@click.option("--atol", type=float, help="The absolute one.  [default: rtol times the mean size]")
+@click.option("--atol", type=float, help="The absolute one.  [default: rtol times a typical value]")
 @click.option("--csv", type=click.Path(), metavar="FILE", help="Write a row for every tensor.")
 @click.option("--html", type=click.Path(), metavar="FILE", help="Write a page to explore.")
 @_json_option
 def compare(
-    golden: str, target: str, csv: str | None, html: str | None, as_json: bool, **options: Any
+    golden: str,
+    target: str,
+    maps: tuple[str, ...],
+    csv: str | None,
+    html: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> int:
     """Pair and compare two dumps or files, and name the first operator that diverges.
 
-    The status is 1 if anything differs or is unpaired; else 2 if something could not be read or
-    nothing was compared; else 0.
+    The status is 1 if anything differs or is unpaired; else 2 if a tensor could not be read or
+    checked, or nothing was compared; else 0.
     """
+    mapping = _parse_mapping(maps)
+    _check_reports(csv, html, [golden, target, *maps])
     with _progress("comparing") as progress:
-        comparison = ar.compare(golden, target, progress=progress, **options)
-    return _report(comparison, as_json, csv, html)
+        result = ar.compare(golden, target, mapping=mapping, progress=progress, **options)
+    return _report(result, as_json, [(csv, result.write_csv), (html, result.write_html)])
 
 
 @commands.command()
@@ -214,29 +263,37 @@ def compare(
 @click.option("--op", metavar="PATH", help="The operator for --emit.  [default: the first wrong]")
 @click.option("--csv", type=click.Path(), metavar="FILE", help="Write a row for every output.")
 @click.option("--html", type=click.Path(), metavar="FILE", help="Write a page to explore.")
+@click.option("--allow-unchecked", is_flag=True, help="Pass though some forms are not covered.")
 @_json_option
 def replay(
-    path: str, emit: str | None, op: str | None, csv: str | None, html: str | None, as_json: bool
+    path: str,
+    emit: str | None,
+    op: str | None,
+    csv: str | None,
+    html: str | None,
+    allow_unchecked: bool,
+    as_json: bool,
 ) -> int:
     """Recompute each operator of DUMP from its own recorded inputs, and name those that are wrong.
 
-    The status is 1 if one is wrong; else 2 if nothing could be checked or the dump is not whole;
-    else 0.
+    The status is 1 if one is wrong; else 2 if one is unchecked or the dump is not whole; else 0.
     """
     if op is not None and emit is None:
         raise click.UsageError("--op needs --emit DIR")
+    _check_reports(csv, html, [path])
     with _progress("replaying") as progress:
-        result = ar.replay(path, progress=progress)
-    status = _report(result, as_json, csv, html)
-    if emit is not None and (op or result.first_wrong) is None:
-        click.echo(
-            "no reproducer was written, since no operator is wrong; --op names one", err=True
-        )
-    elif emit is not None:
-        try:
-            result.reproducer(op).save(emit)
-            click.echo(text.printable(f"wrote {Path(emit, 'reproduce.py')}"), err=True)
-        except ar.Error as error:
-            click.echo(f"error: {text.printable(str(error))}", err=True)
-            status = status or NOT_DONE
+        result = ar.replay(path, allow_unchecked, progress=progress)
+    told = []
+
+    def reproduce(folder: str) -> None:
+        if (op or result.first_wrong) is None:
+            told.append("no reproducer was written, since no operator is wrong; --op names one")
+        else:
+            result.reproducer(op).save(folder)
+            told.append(f"wrote {Path(folder, 'reproduce.py')}")
+
+    outputs = [(emit, reproduce), (csv, result.write_csv), (html, result.write_html)]
+    status = _report(result, as_json, outputs)
+    for line in told:
+        click.echo(text.printable(line), err=True)
     return status

@@ -10,7 +10,9 @@ import click
 
 import ascend_runner as ar
 
-from ..tensor_files import read_inputs, write_outputs
+from ..onnx_import import read_model
+from ..output_files import check_apart
+from ..tensor_files import check_output, located, read_inputs, write_outputs
 from .dump_options import dump_as_asked, dump_options
 from .group import FAULT_FOUND, NOT_DONE, commands
 
@@ -67,10 +69,36 @@ def generate(
         )
 
 
+def _parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    pairs = [item.rpartition("=")[::2] for item in given]
+    if not all(name and length.strip().isdecimal() for name, length in pairs):
+        raise click.BadParameter(f"given {', '.join(given)}, expected such as batch=4")
+    return {name.strip(): int(length) for name, length in pairs}
+
+
+_dim_option = click.option(
+    "--dim", multiple=True, callback=_parse_dims, metavar="NAME=N", help="A dynamic length."
+)
+
+
+def _dim_names(graph: ar.Graph) -> list[str]:
+    return list(
+        {x: 0 for value in graph.inputs.values() for x in value.shape if isinstance(x, str)}
+    )
+
+
+def _check_dims(names: list[str], given: dict[str, int]) -> None:
+    if unknown := [name for name in given if name not in names]:
+        raise ar.Error(f"given the dimension {unknown[0]!r}, expected one of {names}")
+
+
 @commands.command()
 @click.argument("model", type=click.Path())
 @click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
-@click.option("-o", "--output", type=click.Path(), metavar="FILE.npz", help="Save the outputs.")
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Save the outputs."
+)
+@_dim_option
 @click.option("--device", default="cpu", show_default=True)
 @dump_options
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace for Perfetto.")
@@ -78,19 +106,26 @@ def generate(
 def run(
     model: str,
     inputs: tuple[str, ...],
-    output: str | None,
+    output: Path | None,
+    dim: dict[str, int],
     device: str,
     profile: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run an ONNX MODEL on .npy, .bin or .npz files.
+    """Run an ONNX MODEL on .npy, .npz, .safetensors or .bin files. -o writes any of those.
 
-    A .npz file gives its arrays by name. Another file gives the input NAME, or the input that it
-    is named after, or the model's only input.
+    A .npz or .safetensors file gives its arrays by name. Another file gives the input NAME, or the
+    input that it is named after, or the model's only input. A .bin file with no header takes its
+    dtype and shape from the model, and from --dim.
     """
-    graph = ar.from_onnx(model)
-    arrays, runner = read_inputs(inputs, list(graph.inputs)), ar.Runner(graph, device)
+    graph, data_files = read_model(model)
+    _check_dims(_dim_names(graph), dim)
+    files = [path for _, path in located(inputs, list(graph.inputs))]
+    check_apart([output, profile], [model, *data_files, *files])
+    if output is not None:
+        check_output(output, graph._output_names)
+    arrays, runner = read_inputs(inputs, graph.inputs, dim), ar.Runner(graph, device)
     with (
         dump_as_asked(options) as dumped,
         nullcontext() if profile is None else ar.profile(profile) as profiled,
@@ -112,16 +147,8 @@ def run(
         click.echo(f"dumped {dumped.tensors} tensors into {dumped.path}", err=True)
 
 
-def _parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
-    pairs = [item.rpartition("=")[::2] for item in given]
-    if not all(name and length.strip().isdecimal() for name, length in pairs):
-        raise click.BadParameter(f"given {', '.join(given)}, expected such as batch=4")
-    return {name.strip(): int(length) for name, length in pairs}
-
-
 def _lengths(names: list[str], given: dict[str, int]) -> dict[str, int]:
-    if unknown := [name for name in given if name not in names]:
-        raise ar.Error(f"given the dimension {unknown[0]!r}, expected one of {names}")
+    _check_dims(names, given)
     for name in names:
         if name not in given:
             click.echo(f"planning for {name}=1; --dim sets it", err=True)
@@ -131,9 +158,7 @@ def _lengths(names: list[str], given: dict[str, int]) -> dict[str, int]:
 @commands.command()
 @click.argument("model")
 @click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
-@click.option(
-    "--dim", multiple=True, callback=_parse_dims, metavar="NAME=N", help="A dynamic length."
-)
+@_dim_option
 @click.option("--device", default="cpu", show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def plan(
@@ -145,19 +170,19 @@ def plan(
     `generate` takes it, planned for --dim tokens=N.
     """
     is_onnx = Path(model).is_file() or model.lower().endswith(".onnx")
-    if inputs and (dim or not is_onnx):
-        raise click.UsageError("input files go with an ONNX model, and without --dim")
+    if inputs and not is_onnx:
+        raise click.UsageError("input files go with an ONNX model")
     if not is_onnx:
         tokens = _lengths(["tokens"], dim)["tokens"]
         planned = ar.Decoder(model, device=device).plan(tokens)
     elif inputs:
         graph = ar.from_onnx(model)
-        planned = ar.Runner(graph, device).setup(read_inputs(inputs, list(graph.inputs)))
+        _check_dims(_dim_names(graph), dim)
+        planned = ar.Runner(graph, device).setup(read_inputs(inputs, graph.inputs, dim))
     else:
         graph = ar.from_onnx(model)
         declared: dict[str, Any] = {name: value.shape for name, value in graph.inputs.items()}
-        names = {x: None for shape in declared.values() for x in shape if isinstance(x, str)}
-        lengths = _lengths(list(names), dim)
+        lengths = _lengths(_dim_names(graph), dim)
         shapes = {name: [lengths.get(x, x) for x in shape] for name, shape in declared.items()}
         planned = ar.Runner(graph, device).setup(shapes)
     if not as_json:

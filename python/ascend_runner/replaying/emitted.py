@@ -19,8 +19,9 @@ from ..custom.specs import as_ports
 from ..reproducer import Reproducer, custom_operator
 from ..stored_dump import DumpedOperator, load_op
 from .engine import Engine
-from .judging import MISFITS, ReplayedOperator, executions, judge, readings, recorded
-from .recorded import Recorded, Unchecked
+from .expected import Unchecked
+from .judging import MISFITS, ReplayedOperator, concluded, executions, judge, readings, recorded
+from .recorded import Recorded
 
 VERSION = 2
 _SCRIPT = '''\
@@ -104,9 +105,9 @@ class DumpedReproducer(Reproducer):
         op = self._recorded(device)
         if not op.is_custom:
             # Of the readings of its parameters, that which suits the recorded outputs best.
-            reference = self._recorded(None)
-            place = judge(reference, ["output"] * len(op.outputs))[0] if op.outputs else 0
-            return [x.value for x in next(itertools.islice(readings(op), place, None))]
+            names = [str(index) for index in range(len(op.outputs))]
+            place = judge(self._recorded(None), names)[0] if names else 0
+            return next(itertools.islice(readings(op), place, None)).arrays()
         custom = custom_operator(op.type.removesuffix("Operation"), operator)
         given = list(map(op.read, op.inputs))
         if custom.inputs is not None:
@@ -135,5 +136,4 @@ class DumpedReproducer(Reproducer):
                 _, judged = judge(self._recorded(None), names, outputs)
         except Unchecked as why:
             return ReplayedOperator(name, type, "unchecked", f"it ran, but {why}")
-        reason = next((f"{x.name}: {x.reason}" for x in judged if x.reason), None)
-        return ReplayedOperator(name, type, "wrong" if reason else "ok", reason, judged)
+        return concluded(name, type, judged)

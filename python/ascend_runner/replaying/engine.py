@@ -1,7 +1,8 @@
 """Runs small graphs of our own operators on arrays."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from ..value import Value
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _CACHED_RUNNERS = 128
-_CACHED_BYTES = 128 << 20
+_CACHED_WORKSPACE_BYTES = 16 << 20
 
-Kept = TypeVar("Kept")
+
+class Stopped(BaseException):
+    """Nobody waits for the result any more."""
 
 
 class Engine:
@@ -24,10 +27,19 @@ class Engine:
     With one, it runs an operator as it was recorded, in its own dtypes.
     """
 
-    def __init__(self, device: str | None = None) -> None:
+    def __init__(
+        self, device: str | None = None, room: int = 0, stop: threading.Event | None = None
+    ) -> None:
+        """`room` is the bytes that `kept` may hold."""
         self.device, self.is_reference = device or "cpu", device is None
         self._runners: dict[Hashable, tuple[Runner, int]] = {}
-        self._kept: dict[str, tuple[Hashable, Any]] = {}
+        self._room, self._stop = room, stop
+        self._kept: dict[Hashable, Sequence[Array]] = {}
+        self._left = 0
+
+    def check_stop(self) -> None:
+        if self._stop and self._stop.is_set():
+            raise Stopped
 
     def __call__(
         self,
@@ -40,6 +52,7 @@ class Engine:
 
         Graphs are kept by `function`, so whatever else varies has to be among `fixed`.
         """
+        self.check_stop()
         kinds = tuple(x if x is None else (x.shape, x.dtype) for x in arrays)
         key = (function, kinds, wide, *fixed.items())
         inputs = {str(index): x for index, x in enumerate(arrays) if x is not None}
@@ -61,7 +74,10 @@ class Engine:
     def _remember(self, key: Hashable, runner: Runner, workspace: int) -> None:
         held = self._runners
         held[key] = runner, workspace + sum(x.nbytes for x in runner.variables.values())
-        while len(held) > _CACHED_RUNNERS or sum(size for _, size in held.values()) > _CACHED_BYTES:
+        while (
+            len(held) > _CACHED_RUNNERS
+            or sum(size for _, size in held.values()) > _CACHED_WORKSPACE_BYTES
+        ):
             del held[next(iter(held))]
 
     def _input(self, graph: Graph, index: int, array: Array, wide: DType | None) -> Value:
@@ -70,12 +86,15 @@ class Engine:
             return value
         return value if array.dtype == wide else ops.astype(value, wide)
 
-    def kept(self, purpose: str, identity: Hashable, make: Callable[[], Kept]) -> Kept:
-        """Remembers one thing for each purpose, such as the weight that every step links to."""
-        if identity is None:
-            return make()
-        if self._kept.get(purpose, (None,))[0] != identity:
-            self._kept.pop(purpose, None)
-            self._kept[purpose] = identity, make()
-        kept: Kept = self._kept[purpose][1]
-        return kept
+    def keep_anew(self, is_wanted: bool) -> None:
+        """Forgets what `kept` holds. Keeping is wanted for an operator that runs in many steps."""
+        self._kept, self._left = {}, self._room * is_wanted
+
+    def kept(self, key: Hashable, make: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        """Remembers what is made of a weight, while there is room."""
+        if key in self._kept:
+            return self._kept[key]
+        made = make()
+        if key is not None and (size := sum(x.nbytes for x in made)) <= self._left:
+            self._kept[key], self._left = made, self._left - size
+        return made

@@ -1,49 +1,26 @@
 """An operator's verdict: its recorded outputs against what its inputs should give."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, is_float
-from .._native import Error
+from .. import _native
+from .._arrays import Array, as_dtype
+from .._native import Error, UnsupportedError
 from ..binfile import StoredTensor
 from ..stored_dump import DumpedOperator, DumpedTensor
-from . import pattern
-from .engine import FLOAT64, Engine
-from .recorded import Expected, Outputs, Recorded, Unchecked, limits
+from .engine import Engine
+from .expected import NotCovered, Reading, Unchecked
+from .recorded import Recorded, logical_shape
 from .table import MAPPINGS
+from .tally import ReplayedTensor, Tally, shapes_agree
+from .tiles import Shape
 
 # What parameters and shapes that do not go together make NumPy and Python raise.
 MISFITS = (ValueError, IndexError, TypeError, ArithmeticError, RecursionError)
-_APPROXIMATION_ULPS = 4
-
-
-@dataclass(frozen=True, slots=True)
-class ReplayedTensor:
-    """One output. `docs/replay.md` defines the figures."""
-
-    name: str
-    verdict: str
-    type: str
-    error: float
-    """The worst, as a multiple of what is allowed."""
-    wrong_elements: int = 0
-    where: str | None = None
-    worst_index: list[int] | None = None
-    worst_recorded: float | None = None
-    worst_expected: float | None = None
-    worst_allowed: float | None = None
-    heat_map: dict[str, Any] | None = field(default=None, repr=False)
-
-    @property
-    def reason(self) -> str | None:
-        return self.where and (
-            f"{self.wrong_elements:,} wrong in {self.type}: {self.where}; at {self.worst_index} it "
-            f"is {self.worst_recorded:.6g}, expected {self.worst_expected:.6g} within "
-            f"{self.worst_allowed:.2g}"
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,86 +33,58 @@ class ReplayedOperator:
     """`ok`, `wrong` or `unchecked`."""
     reason: str | None = None
     outputs: Sequence[ReplayedTensor] = ()
+    is_covered: bool = True
+    """False if it is unchecked for a lack of ours, which `allow_unchecked` excuses."""
 
 
-def _usage(op: Recorded, actual: Array, expected: Expected) -> tuple[Array, Any]:
-    """Each element's error as a multiple of what is allowed, and that allowance."""
-    value = expected.value
-    if not is_float(actual.dtype) and not is_float(value.dtype):
-        # Integers wrap, and an int64 is not exact as a float.
-        value = value.astype(actual.dtype)
-        error = np.where(actual == value, 0, np.maximum(abs(actual.astype(FLOAT64) - value), 1))
-        allowed = expected.slack()
-    else:
-        wide, value = actual.astype(FLOAT64), value.astype(FLOAT64, copy=False)
-        allowed = np.fmax(expected.slack(), 0)
-        if expected.ulps and is_float(actual.dtype):
-            eps, largest, tiny = limits(actual.dtype)
-            # What is too large may become infinite, or saturate.
-            if not (abs(wide) + abs(value)).max(initial=0) < largest:
-                allowed = np.fmax(allowed - np.fmax(abs(value) - largest, 0), 0)
-                wide, value = wide.clip(-largest, largest), value.clip(-largest, largest)
-            relative = expected.ulps * eps + _APPROXIMATION_ULPS * op.fine
-            allowed = (
-                allowed
-                + np.fmax(relative * abs(value), 0)
-                + max(tiny, limits(op.dtype)[2]) * max(1, expected.ulps)
-            )
-        error = abs(wide - value)
-        if np.isnan(error.max(initial=0)):
-            is_same = (wide == value) | (np.isnan(wide) & np.isnan(value))
-            error = np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))
-    if expected.also and error.any():
-        error = np.where(expected.also(actual), 0, error)
-    # With no error, or no limit, the quotient may be NaN.
-    return np.fmax(error / allowed, 0), allowed
-
-
-def judge_output(op: Recorded, name: str, actual: Array, expected: Expected) -> ReplayedTensor:
-    described = f"{actual.dtype}{list(actual.shape)}"
-    shape = list(expected.value.shape)
-    misfit = Unchecked(f"its {name} is {described}, but its inputs and parameters give {shape}")
-    if actual.size != expected.value.size:
-        raise misfit
-    worst = 0.0
-    if actual.dtype != expected.value.dtype or actual.tobytes() != expected.value.tobytes():
-        usage, allowed = _usage(op, actual.reshape(shape), expected)
-        if not (worst := float(usage.max(initial=0))) and usage.size and np.isinf(allowed).all():
-            raise Unchecked("for such inputs, its result is not defined")
-    if worst <= 1:
-        # ATB merges and splits axes freely, but does not swap them.
-        own, theirs = ([length for length in x if length != 1] for x in (actual.shape, shape))
-        if own != theirs and sorted(own) == sorted(theirs):
-            raise misfit
-        return ReplayedTensor(name, "ok", described, worst)
-    usage = np.reshape(usage, actual.shape)
-    at, is_wrong = int(usage.argmax()), usage > 1
-    return ReplayedTensor(
-        *(name, "wrong", described, worst, int(is_wrong.sum()), pattern.where(is_wrong)),
-        worst_index=[int(index) for index in np.unravel_index(at, actual.shape)],
-        worst_recorded=actual.flat[at].item(),
-        worst_expected=expected.value.flat[at].item(),
-        worst_allowed=float(np.broadcast_to(allowed, expected.value.shape).flat[at]),
-        heat_map=pattern.heat_map(usage),
-    )
-
-
-def readings(op: Recorded) -> Iterator[Outputs]:
+def _check_covered(op: Recorded) -> None:
     if op.is_custom:
-        raise Unchecked("it is a custom operator, whose code a dump does not hold")
+        raise NotCovered("it is a custom operator, whose code a dump does not hold")
     if op.type not in MAPPINGS:
-        raise Unchecked(f"{op.type} is not covered")
+        raise NotCovered(f"{op.type} is not covered")
+
+
+def readings(op: Recorded) -> Iterator[Reading]:
+    _check_covered(op)
     for tensor in (*op.inputs, *op.outputs):
         if not tensor.has_data:
             raise Unchecked("it was dumped without its data")
         if tensor.is_opaque or tensor.dtype.startswith(("float8", "complex")):
-            raise Unchecked(f"{tensor.dtype} is not covered")
-    found: Any = MAPPINGS[op.type](op)
-    yield from [found] if isinstance(found, list) else found
+            raise NotCovered(f"{tensor.dtype} is not covered")
+    found = MAPPINGS[op.type](op)
+    yield from [found] if isinstance(found, Reading) else found
 
 
-def _actual(op: Recorded, stored: StoredTensor, expected: Expected) -> Array:
-    return stored.array if expected.is_stored else op.read(stored, expected.value.shape)
+def _fits(given: StoredTensor | Array, shape: Shape, is_stored: bool) -> bool:
+    if not isinstance(given, StoredTensor) or is_stored:
+        return shapes_agree(given.shape, shape)
+    if (known := logical_shape(given)) is not None:
+        return shapes_agree(known, shape)
+    return math.prod(given.shape) == math.prod(
+        _native.stored_shape(as_dtype(given.dtype), shape, given.format)
+    )
+
+
+def _judge_reading(
+    op: Recorded, reading: Reading, outputs: dict[str, StoredTensor | Array]
+) -> list[ReplayedTensor]:
+    tallies, judged = {}, {}
+    for index, (name, given) in enumerate(outputs.items()):
+        shape, grid = reading.shapes[index], (reading.grids or reading.shapes)[index]
+        if not _fits(given, shape, reading.is_stored):
+            described = f"{given.dtype}{list(given.shape)}"
+            reason = f"it is {described}, but its inputs and parameters give {list(shape)}"
+            count = max(math.prod(shape), math.prod(given.shape))
+            judged[index] = ReplayedTensor(name, "wrong", described, math.inf, reason, count)
+        elif isinstance(given, StoredTensor):
+            actual = op.as_stored(given) if reading.is_stored else op.source(given, shape)
+            tallies[index] = Tally(op, name, actual, grid)
+        else:
+            tallies[index] = Tally(op, name, given, grid)
+    for part in reading.parts if tallies else ():
+        if part.output in tallies:
+            tallies[part.output].add(part)
+    return [judged.get(index) or tallies[index].verdict() for index in range(len(outputs))]
 
 
 def judge(
@@ -145,22 +94,24 @@ def judge(
 
     The outputs are `actual`, or else those recorded.
     """
+    outputs: dict[str, Any] = dict(zip(names, actual or op.outputs, strict=True))
     tried = []
     for place, reading in enumerate(readings(op)):
-        if len(names) > len(reading):
-            raise Unchecked(f"{len(names)} outputs are recorded, but this form has {len(reading)}")
-        given = actual or [_actual(op, *pair) for pair in zip(op.outputs, reading, strict=False)]
-        judged = [judge_output(op, *each) for each in zip(names, given, reading, strict=False)]
-        if wrong := sum(output.wrong_elements for output in judged):
-            tried.append((wrong, place, judged))
-        elif len(names) < len(reading):
-            raise Unchecked(f"only {len(names)} of its {len(reading)} outputs are recorded")
-        elif op.ambiguity:
-            raise Unchecked(op.ambiguity)
-        else:
+        if len(names) > (count := len(reading.shapes)):
+            raise NotCovered(f"{len(names)} outputs are recorded, but this form has {count}")
+        judged = _judge_reading(op, reading, outputs)
+        wrong = sum(output.wrong_elements for output in judged)
+        if not wrong and len(names) < count:
+            raise Unchecked(f"only {len(names)} of its {count} outputs are recorded")
+        if not wrong and op.ambiguity:
+            raise NotCovered(op.ambiguity)
+        if all(output.verdict == "ok" for output in judged):
             return place, judged
-    if op.used_defaults or not tried:
-        raise Unchecked(op.ambiguity or "it has no op_param.json, and the defaults do not fit")
+        tried.append((wrong, place, judged))
+    if not tried:
+        raise Unchecked(op.ambiguity)
+    if op.used_defaults:
+        raise Unchecked("it has no op_param.json, and the defaults do not fit")
     return min(tried)[1:]
 
 
@@ -189,14 +140,21 @@ def recorded(node: DumpedOperator, execution: Any, engine: Engine) -> Recorded:
     return Recorded(node.type, node.params, inputs, outputs, engine)
 
 
-def _was_overwritten(inputs: Sequence[DumpedTensor], outputs: Sequence[DumpedTensor]) -> bool:
-    late = [x.stored.array.tobytes() for x in inputs if x.name.lower().startswith("after/")]
-    return any(output.stored.array.tobytes() in late for output in outputs) if late else False
+def _was_overwritten(op: Recorded, inputs: Sequence[DumpedTensor]) -> bool:
+    def are_same(a: StoredTensor, b: StoredTensor) -> bool:
+        if (a.dtype, math.prod(a.shape)) != (b.dtype, math.prod(b.shape)):
+            return False
+        x, y = (op.as_stored(tensor).reshape([-1]) for tensor in (a, b))
+        return all(x[box].tobytes() == y[box].tobytes() for box in op.boxes(x.shape))
+
+    late = [x.stored for x in inputs if x.name.lower().startswith("after/")]
+    return any(are_same(x, output) for x in late for output in op.outputs)
 
 
 def _failure(node: DumpedOperator, engine: Engine) -> str:
     try:
-        next(readings(recorded(node, executions(node)[0], engine)))
+        for _ in next(readings(recorded(node, executions(node)[0], engine))).parts:
+            pass
         there = "the CPU computes it from the same inputs"
     except Error as error:
         there = f"the CPU fails too: {str(error).rpartition(']: ')[2]}"
@@ -206,36 +164,49 @@ def _failure(node: DumpedOperator, engine: Engine) -> str:
 
 
 def _verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
-    if node.time is None and node.type not in MAPPINGS and not node.type.endswith("Operation"):
-        raise Unchecked(
-            f"{node.type} is not covered; if it is a graph, dump its children (save_child)"
-        )
     if node.fault is not None:
         return ReplayedOperator(node.path, node.type, "wrong", _failure(node, engine))
+    if node.time is None and node.type not in MAPPINGS and not node.type.endswith("Operation"):
+        raise NotCovered(
+            f"{node.type} is not covered; if it is a graph, dump its children (save_child)"
+        )
+    _check_covered(Recorded(node.type, node.params, (), (), engine))
     so_far: list[ReplayedTensor] = []
     for inputs, outputs in executions(node) or [([], [])]:
         if not outputs:
             raise Unchecked("its outputs are not recorded")
         op = recorded(node, (inputs, outputs), engine)
         _, judged = judge(op, [tensor.name for tensor in outputs])
+        if op.used_defaults and node._keeps_params:
+            raise Unchecked("its op_param.json is lost")
         so_far += judged
         if wrong := next((output for output in judged if output.verdict == "wrong"), None):
-            if _was_overwritten(inputs, outputs):
+            if _was_overwritten(op, inputs):
                 raise Unchecked("its inputs were saved after it had run, and it overwrites one")
             assumed = f" (assuming {op.assumed}, which the dump does not record)" * bool(op.assumed)
             reason = f"{wrong.name}: {wrong.reason}{assumed}"
             return ReplayedOperator(node.path, node.type, "wrong", reason, so_far)
-    return ReplayedOperator(node.path, node.type, "ok", None, so_far)
+    return concluded(node.path, node.type, so_far)
+
+
+def concluded(path: str, type: str, outputs: Sequence[ReplayedTensor]) -> ReplayedOperator:
+    for verdict in "wrong", "unchecked":
+        if found := next((x for x in outputs if x.verdict == verdict), None):
+            reason = f"{found.name}: {found.reason}"
+            return ReplayedOperator(path, type, verdict, reason, outputs, verdict == "wrong")
+    return ReplayedOperator(path, type, "ok", None, outputs)
 
 
 def verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
     try:
         with np.errstate(all="ignore"):
             return _verdict(node, engine)
-    except Unchecked as why:
-        reason = str(why)
-    except (Error, MemoryError) as error:
-        reason = f"it cannot be recomputed: {str(error) or 'there is too little memory'}"
-    except MISFITS as error:
-        reason = f"its parameters and shapes do not go together: {error}"
-    return ReplayedOperator(node.path, node.type, "unchecked", reason)
+    except (Unchecked, Error, MemoryError, *MISFITS) as why:
+        if isinstance(why, Error | MemoryError):
+            reason = f"it cannot be recomputed: {str(why) or 'there is too little memory'}"
+        elif isinstance(why, Unchecked):
+            reason = str(why)
+        else:
+            reason = f"its parameters and shapes do not go together: {why}"
+        is_covered = not isinstance(why, NotCovered | UnsupportedError)
+    return ReplayedOperator(node.path, node.type, "unchecked", reason, (), is_covered)

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, is_float
 from ..binfile import StoredTensor
 from .recorded import Recorded
+from .tiles import TILE, boxes
 
 BFLOAT16_MASKED = -3e38
 """What a 1 in a bfloat16 mask stands for."""
 
-Bias = Callable[[Array], Any]
-"""From some of a sequence's queries to what broadcasts to `[heads, those, keys]`."""
+Bias = Callable[[slice, Array], Any]
+"""From some heads and some of a sequence's queries to what broadcasts to `[those, those, keys]`."""
 
 
 def _hidden_unless(is_seen: Any) -> Array:
@@ -23,39 +24,50 @@ def _hidden_unless(is_seen: Any) -> Array:
 
 def up_to(lengths: Array) -> Bias:
     """Each query sees its own number of keys."""
-    return lambda rows: _hidden_unless(np.arange(lengths.max()) < lengths[rows, None])
+    return lambda _, rows: _hidden_unless(np.arange(lengths.max()) < lengths[rows, None])
 
 
-def read(op: Recorded, stored: StoredTensor) -> Array:
+def read(op: Recorded, stored: StoredTensor, batches: int, heads: int | None) -> Array:
+    """`heads` is for ALiBi, whose blocked mask has batches and heads on one axis."""
     shape = stored.shape
-    return op.read(stored, (shape[0], shape[2], shape[1] * 16) if len(shape) == 4 else None)
+    mask = op.read(stored, (shape[0], shape[2], shape[1] * 16) if len(shape) == 4 else None)
+    is_joined = heads is not None and mask.ndim == 3 and len(mask) == batches * heads
+    return mask.reshape(batches, -1, *mask.shape[1:]) if is_joined else mask
 
 
 def is_zeros_and_ones(mask: Array) -> bool:
-    return bool(((mask == 0) | (mask == 1)).all())
+    tiles = (mask[box] for box in boxes(mask.shape, TILE))
+    return all(((tile == 0) | (tile == 1)).all() for tile in tiles)
 
 
 def given(mask: Array, factor: float, by_head: bool, batch: int, first: int, length: int) -> Bias:
     """One sequence's part of a mask tensor, whose rows for it start at `first`."""
     if mask.ndim == 3:
         mask = mask[None] if by_head else mask[:, None]
-    own = mask if mask.ndim == 2 else mask[batch if len(mask) > 1 else 0]
-    # One row serves every query.
-    return lambda rows: (
-        own[..., (first + rows) * (own.shape[-2] > 1), :length].astype(float) * factor
-    )
+    own = mask[None] if mask.ndim == 2 else mask[batch if len(mask) > 1 else 0]
+
+    def bias(heads: slice, rows: Array) -> Any:
+        # One row serves every query.
+        cells = own[
+            heads if len(own) > 1 else slice(1), (first + rows) * (own.shape[1] > 1), :length
+        ]
+        # In a mask of integers, any but 0 hides a cell.
+        return cells.astype(float) * factor if is_float(own.dtype) else _hidden_unless(cells == 0)
+
+    return bias
 
 
 def causal(count: int, length: int, window: int = 0, slopes: Any = None, kind: int = 0) -> Bias:
     """The queries are the last `count` positions. `kind` is SelfAttention's maskType."""
 
-    def bias(rows: Array) -> Any:
+    def bias(heads: slice, rows: Array) -> Any:
         ahead = np.arange(length) - (length - count + rows[:, None])
         hidden = _hidden_unless((ahead <= 0) & (ahead > -(window or math.inf)))
         if slopes is None:
             return hidden
         distance = {4: ahead, 5: -np.sqrt(abs(ahead)), 6: np.arange(length)}[kind]
-        return hidden + slopes.astype(float).reshape(-1, 1, 1) * distance
+        # Distance always lowers a score. Either the mask or the slopes may carry that sign.
+        return hidden + abs(slopes.astype(float).reshape(-1, 1, 1)[heads]) * distance
 
     return bias
 
@@ -67,5 +79,5 @@ def row_readings(mask: Array | None, counts: list[int], lengths: list[int]) -> l
     return readings if fits else readings[:1]
 
 
-def unmasked(_: Array) -> float:
+def unmasked(_: slice, __: Array) -> float:
     return 0

@@ -1,15 +1,17 @@
 """The forms of ATB's PagedAttention."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from .. import ops
 from .._arrays import Array
 from ..binfile import StoredTensor
 from . import masks
-from .attending import Sequence, attend, check_all_run, context, head_counts
+from .attending import Context, Sequence, attend, check_all_run, head_counts
+from .expected import Reading, Unchecked
 from .movement import is_nz_cache
-from .recorded import Outputs, Recorded, Unchecked
+from .recorded import Recorded
 
 
 def _cache(stored: StoredTensor, kv_heads: int, hidden: int) -> Array:
@@ -29,7 +31,7 @@ def _biases(
     if stored is None or kind > 3:
         yield [masks.causal(*size) if kind else masks.unmasked for size in sizes]
         return
-    mask = masks.read(op, stored)
+    mask = masks.read(op, stored, len(counts), head_counts(op)[0] if kind == 2 else None)
     marks = mask.dtype.name == "bfloat16" and kind != 2 and masks.is_zeros_and_ones(mask)
     factor = masks.BFLOAT16_MASKED if marks else 1.0
     by_head = kind == 2 and len(mask) == head_counts(op)[0]
@@ -41,21 +43,25 @@ def _biases(
         ]
 
 
-def paged_attention(op: Recorded) -> Iterator[Outputs]:
+def paged_attention(op: Recorded) -> Iterator[Reading]:
     op.require(quantType=0, compressType=0)
     kind, shared = op.param("maskType", 0), op.param("mlaVHeadSize", 0)
     if kind not in range(6):
         op.require(maskType=0)
     op.assumed = "qScale=1"
-    ports = op.ports(
+    names = [
         *("query", "key", not shared and "value", "blockTable", "contextLen", kind and "mask"),
         op.param("batchRunStatusEnable", False) and "batchRunStatus",
         op.param("calcType", 0) == 1 and "qSeqLen",
-    )
+    ]
+    # Only the count of inputs shows that each sequence has a factor on its scores.
+    has_more = len(op.inputs) == sum(isinstance(name, str) for name in names) + 1
+    is_logn = has_more and "float" in op.inputs[-1].dtype and len(op.inputs[-1].shape) == 1
+    ports = op.ports(*names, is_logn and "logN")
     check_all_run(op, ports)
     (heads, kv_heads), scale = head_counts(op), op.param("qkScale", 1.0)
     query, table, lengths = (op.read(ports[x]) for x in ("query", "blockTable", "contextLen"))
-    query = query.reshape(len(query), heads, -1)
+    query = query.reshape(len(query), heads, math.prod(query.shape[1:]) // heads)
     keys = _cache(ports["key"], kv_heads, kv_heads * query.shape[2])
     values = keys[..., :shared] if shared else _cache(ports["value"], kv_heads, 0)
     counts = op.read(ports["qSeqLen"]).tolist() if "qSeqLen" in ports else [1] * len(query)
@@ -63,19 +69,25 @@ def paged_attention(op: Recorded) -> Iterator[Outputs]:
     if starts[-1] != len(query) or not len(table) == len(lengths) == len(counts):
         raise Unchecked(f"its block table and lengths are not for {len(query)} tokens")
 
+    logn = op.read(ports["logN"]).astype(float) if is_logn else None
+    shapes = [(*query.shape[:2], values.shape[-1])]
+
     def sequence(first: int, end: int, bias: masks.Bias) -> Sequence:
         """Of the table's rows from `first` to `end`, which are alike."""
-        seen = [context(x, table[first], int(lengths[first:end].max())) for x in (keys, values)]
-        return Sequence(query[starts[first] : starts[end]], seen[0], seen[1], bias)
+        seen = [Context(x, table[first], int(lengths[first:end].max())) for x in (keys, values)]
+        scales = 1.0 if logn is None else logn[first:end]
+        return Sequence(query[starts[first] : starts[end]], seen[0], seen[1], bias, scales)
 
     if kind or "qSeqLen" in ports:
         for biases in _biases(op, ports.get("mask"), counts, lengths.tolist()):
-            yield [attend(op, (sequence(at, at + 1, x) for at, x in enumerate(biases)), scale)]
-        return
-    # A prompt's tokens share their blocks, and differ only in how far they see.
-    changes = (table[1:] != table[:-1]).any(1).nonzero()[0] + 1
-    groups = itertools.pairwise([0, *changes, len(table)])
-    result = attend(op, (sequence(a, b, masks.up_to(lengths[a:b])) for a, b in groups), scale)
-    if not op.run.is_reference:
-        result.value = op.run(ops.paged_attention, query, keys, values, table, lengths, scale=scale)
-    yield [result]
+            sequences = (sequence(at, at + 1, bias) for at, bias in enumerate(biases))
+            yield Reading(shapes, attend(op, sequences, scale))
+    elif not op.run.is_reference and logn is None:
+        arrays = query, keys, values, table, lengths
+        yield Reading.exactly(op.run(ops.paged_attention, *arrays, scale=scale))
+    else:
+        # A prompt's tokens share their blocks, and differ only in how far they see.
+        changes = (table[1:] != table[:-1]).any(1).nonzero()[0] + 1
+        groups = itertools.pairwise([0, *changes, len(table)] if len(table) else [])
+        sequences = (sequence(a, b, masks.up_to(lengths[a:b])) for a, b in groups)
+        yield Reading(shapes, attend(op, sequences, scale))

@@ -8,25 +8,36 @@ import numpy as np
 from .. import ops
 from .._arrays import Array, as_dtype, is_float
 from ..value import Value
-from .recorded import Expected, Mapping, Outputs, Recorded, Unchecked, limits, size
+from .engine import FLOAT64
+from .expected import NotCovered, Part, Reading, Unchecked, limits, size, wide
+from .recorded import Mapping, Recorded
+from .tiles import Box, across, tile_of
 
 Slack = Callable[..., Any]
 
 
+def _by_tile(op: Recorded, count: int, part: Callable[..., Part]) -> Reading:
+    """`part` takes a box, and the inputs' elements that broadcast to it."""
+    inputs = op.sources(*"xyz"[:count])
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    return Reading(
+        [shape], (part(box, *(tile_of(x, box) for x in inputs)) for box in op.boxes(shape))
+    )
+
+
 def each(
     function: Callable[..., Value], count: int, ulps: float = 0, slack: Slack | None = None
-) -> Callable[..., Outputs]:
+) -> Callable[..., Reading]:
     """`slack` takes the operator, its inputs, and its result."""
 
-    def mapping(op: Recorded, **fixed: Any) -> Outputs:
-        inputs = op.arrays(*"xyz"[:count])
-        result = (
-            op.run(function, *inputs, **fixed) if ulps else op.run(function, *inputs, wide=None)
-        )
-        if slack is None or not is_float(result.dtype):
-            return [Expected(result, ulps)]
-        wide = (x.astype(result.dtype) for x in inputs)
-        return [Expected(result, ulps, lambda: slack(op, *wide, result, **fixed))]
+    def mapping(op: Recorded, **fixed: Any) -> Reading:
+        def part(box: Box, *inputs: Array) -> Part:
+            result = op.run(function, *inputs, wide=FLOAT64 if ulps else None, **fixed)
+            if slack is None or not is_float(result.dtype):
+                return Part(box, result, ulps)
+            return Part(box, result, ulps, lambda: slack(op, *map(wide, inputs), result, **fixed))
+
+        return _by_tile(op, count, part)
 
     return mapping
 
@@ -64,24 +75,28 @@ _gelu = each(lambda x, approximate: ops.gelu(x, approximate), 1, 2, _gelu_slack)
 _scaled = each(lambda x, factor: x * factor, 1, 1.5)
 
 
-def gelu(op: Recorded) -> Iterator[Outputs]:
+def gelu(op: Recorded) -> Iterator[Reading]:
     mode = op.params.get("geluMode") if isinstance(op.params, dict) else None
     for approximate in {0: ["tanh"], 1: ["none"]}.get(mode, ["tanh", "none"]):  # type: ignore[arg-type]
         yield _gelu(op, approximate=approximate)
 
 
-def cast(op: Recorded) -> Outputs:
-    (x,), dtype = op.arrays("x"), as_dtype(op.output().dtype)
-    result = op.run(ops.astype, x, wide=None, dtype=dtype)
-    if is_float(dtype) or not is_float(x.dtype) or dtype.kind == "b":
-        return [Expected(result, 1 if is_float(dtype) else 0)]
+def cast(op: Recorded) -> Reading:
+    dtype = as_dtype(op.output().dtype)
 
-    def also(actual: Array) -> Any:
-        # Devices differ in whether they round or truncate, and in what does not fit.
-        wide, fits = x.astype(float), np.iinfo(dtype)
-        return (abs(actual - wide) <= 0.5) | ~((wide > fits.min - 1) & (wide < fits.max + 1))
+    def part(box: Box, x: Array) -> Part:
+        result = op.run(ops.astype, x, wide=None, dtype=dtype)
+        if is_float(dtype) or not is_float(x.dtype) or dtype.kind == "b":
+            return Part(box, result, 1 if is_float(dtype) else 0)
 
-    return [Expected(result, also=also)]
+        def also(actual: Array) -> Any:
+            # Devices differ in whether they round or truncate, and in what does not fit.
+            exact, fits = wide(x), np.iinfo(dtype)
+            return (abs(actual - exact) <= 0.5) | ~((exact > fits.min - 1) & (exact < fits.max + 1))
+
+        return Part(box, result, also=also)
+
+    return _by_tile(op, 1, part)
 
 
 def _with_defaults(mapping: Mapping, attributes: str) -> Mapping:
@@ -154,39 +169,57 @@ def elewise(op: Recorded) -> Any:
     if kind == 1 and (asked := op.param("outTensorType", -1)) not in (-1, op.output()._record.code):
         raise Unchecked(f"its output is {op.output().dtype}, but its outTensorType is {asked}")
     if kind not in _ELEWISE:
-        raise Unchecked(f"{op.type} with elewiseType={kind} is not covered")
+        raise NotCovered(f"{op.type} with elewiseType={kind} is not covered")
     return PLAIN[_ELEWISE[kind]](op)
 
 
-def _gated(x: Value, axis: int) -> Value:
-    gate, signal = ops.split(x, 2, axis)
+def _gated(gate: Value, signal: Value) -> Value:
     return ops.silu(gate) * signal
 
 
-def _gated_gradient(gradient: Value, x: Value, axis: int) -> Value:
-    gate, signal = ops.split(x, 2, axis)
+def _gated_gradients(gate: Value, signal: Value, gradient: Value) -> list[Value]:
     slope = ops.sigmoid(gate) * (1 + gate * ops.sigmoid(-gate))
-    return ops.concatenate([gradient * signal * slope, gradient * ops.silu(gate)], axis)
+    return [gradient * signal * slope, gradient * ops.silu(gate)]
 
 
-def _swiglu(op: Recorded, is_gradient: bool) -> Outputs:
-    (gradient, x), axis = op.arrays(is_gradient and "gradient", "x"), op.param("dim", -1)
-    if is_gradient:
-        result = op.run(_gated_gradient, gradient, x, axis=axis)
-    else:
-        result = op.run(_gated, x, axis=axis)
+def _swiglu(op: Recorded, is_gradient: bool) -> Reading:
+    gradients, x = op.sources(is_gradient and "gradient", "x")
+    axis = range(x.ndim)[op.param("dim", -1)]
+    half, odd = divmod(x.shape[axis], 2)
+    shape = (*x.shape[:axis], half, *x.shape[axis + 1 :])
+    if odd or (is_gradient and gradients.shape != shape):
+        raise Unchecked(f"its input of {list(x.shape)} has no two halves that fit, along {axis}")
 
-    def slack() -> Any:
-        gate, signal = np.split(x.astype(float), 2, axis)
+    def parts(box: Box) -> list[Part]:
+        span = box[axis]
+        second = (*box[:axis], slice(span.start + half, span.stop + half), *box[axis + 1 :])
+        if span == slice(0, half):
+            # One run of the file holds both.
+            gate, signal = np.split(x[across(box, axis)], 2, axis)
+        else:
+            gate, signal = x[box], x[second]
         if not is_gradient:
-            return _logistic(op, gate, result, abs(gate * signal))
+            result = op.run(_gated, gate, signal)
+            return [
+                Part(
+                    box,
+                    result,
+                    2.5,
+                    lambda: _logistic(op, wide(gate), result, size(gate) * size(signal)),
+                )
+            ]
+        results = op.run(_gated_gradients, gate, signal, gradients[box])
         # The slope is a sum that cancels.
-        terms = (1 + abs(gate)) * (3 * op.eps / (1 + np.exp(-gate)) + 1 / limits(op.dtype)[1])
-        return np.concatenate([terms * abs(signal), terms], axis) * np.concatenate(
-            [size(gradient)] * 2, axis
-        )
+        slope = 3 * op.eps / (1 + np.exp(-wide(gate))) + 1 / limits(op.dtype)[1]
+        terms = (1 + size(gate)) * slope * size(gradients[box])
+        return [
+            Part(box, results[0], 2.5, lambda: terms * size(signal)),
+            Part(second, results[1], 2.5, lambda: terms),
+        ]
 
-    return [Expected(result, 2.5, slack)]
+    return Reading(
+        [x.shape if is_gradient else shape], (y for box in op.boxes(shape) for y in parts(box))
+    )
 
 
 def activation(op: Recorded) -> Any:
@@ -195,5 +228,5 @@ def activation(op: Recorded) -> Any:
     if kind in (6, 7):
         return _swiglu(op, is_gradient=kind == 7)
     if kind not in _ACTIVATIONS:
-        raise Unchecked(f"{op.type} with activationType={kind} is not covered")
+        raise NotCovered(f"{op.type} with activationType={kind} is not covered")
     return PLAIN[_ACTIVATIONS[kind]](op)

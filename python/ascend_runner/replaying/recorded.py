@@ -1,59 +1,34 @@
-"""One run of one operator as a dump has it, and what a mapping expects of it."""
+"""One run of one operator as a dump has it."""
 
 import functools
 import json
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from .. import _native
 from .._arrays import Array, DType, as_dtype, is_float
 from ..binfile import StoredTensor
+from . import tiles
 from .engine import FLOAT32, FLOAT64, Engine
+from .expected import NotCovered, Reading, Unchecked, limits
+from .tiles import Box, OnDisk, Tiled
 
-_LARGE_BYTES = 256 << 10
+# No kernel adds more terms than these one after another: long sums go in lanes and blocks.
+_RANDOM_CHAIN = 1 << 11
+_EQUAL_CHAIN = 1 << 15
 
-
-class Unchecked(Exception):
-    """Why an operator cannot be judged."""
-
-
-@functools.cache
-def limits(dtype: DType) -> tuple[float, float, float]:
-    """A float type's epsilon, its largest number, and what may be lost near zero."""
-    import ml_dtypes  # It is slow to import.
-
-    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    # Only float16 has to keep its subnormal numbers, which are as large as many probabilities.
-    tiny = info.smallest_subnormal if dtype == np.float16 else info.smallest_normal
-    return float(info.eps), float(info.max), float(tiny)
+Mapping = Callable[["Recorded"], Reading | Iterable[Reading]]
+"""If the file leaves a parameter out, it yields a reading for each value."""
 
 
-def size(array: Array) -> Array:
-    return np.abs(array.astype(FLOAT64))
+def is_plain(tensor: StoredTensor) -> bool:
+    return tensor.logical_shape == tensor.shape and not tensor.format.startswith("FRACTAL")
 
 
-@dataclass
-class Expected:
-    """An output, and how far from it honest rounding may take each element."""
-
-    value: Array
-    ulps: float = 0
-    """In epsilons of the output's dtype, relative to the value. With 0 it is exact."""
-    slack: Callable[[], Any] = float
-    """Further absolute error, for terms that are larger than the result."""
-    also: Callable[[Array], Any] | None = None
-    """Which elements of an output are right too, where a device is free to choose."""
-    is_stored: bool = False
-    """Whether `value` is in the output's storage format."""
-
-
-Outputs = list[Expected]
-Mapping = Callable[["Recorded"], Outputs | Iterable[Outputs]]
-"""It returns the outputs. If the file leaves a parameter out, it yields them for each reading."""
+def logical_shape(tensor: StoredTensor) -> tuple[int, ...] | None:
+    # PyTorch's tensors keep their logical shape when their bytes are blocked.
+    is_logical = tensor.format == "FRACTAL_NZ" and len(tensor.shape) < 4
+    return tensor.shape if is_logical else tensor.logical_shape
 
 
 class Recorded:
@@ -101,14 +76,16 @@ class Recorded:
         """Other values of these parameters select forms that are not covered. `__` is a dot."""
         for key, value in usual.items():
             if (given := self.param(path := key.replace("__", "."), value)) != value:
-                raise Unchecked(f"{self.type} with {path}={json.dumps(given)} is not covered")
+                raise NotCovered(f"{self.type} with {path}={json.dumps(given)} is not covered")
 
     def ports(self, *names: object) -> dict[str, StoredTensor]:
         """The inputs by name. Whatever is not a name stands for one that this mode leaves out."""
         present = [name for name in names if isinstance(name, str)]
         if len(present) != len(self.inputs):
             given, expected = len(self.inputs), ", ".join(present) or "none"
-            raise Unchecked(f"{given} inputs are recorded, but this form has {expected}")
+            # Too few may be a lost file.
+            kind = NotCovered if given > len(present) else Unchecked
+            raise kind(f"{given} inputs are recorded, but this form has {expected}")
         return dict(zip(present, self.inputs, strict=True))
 
     def arrays(self, *names: object) -> list[Any]:
@@ -116,32 +93,44 @@ class Recorded:
         ports = self.ports(*names)
         return [self.read(ports[name]) if isinstance(name, str) else None for name in names]
 
+    def sources(self, *names: object) -> list[Any]:
+        """As `arrays`, but large ones are read a tile at a time."""
+        ports = self.ports(*names)
+        return [self.source(ports[name]) if isinstance(name, str) else None for name in names]
+
     def output(self, index: int = 0) -> StoredTensor:
         if index >= len(self.outputs):
             raise Unchecked("its output is not recorded")
         return self.outputs[index]
 
     def identity(self, tensor: StoredTensor) -> Hashable:
-        """The same for links to one file, if that is worth remembering."""
-        is_large = math.prod(tensor.shape) * 2 >= _LARGE_BYTES
-        return (tensor._record.identity, tensor.dtype, tensor.shape) if is_large else None
+        """The same for links to one file."""
+        return tensor._record.identity, tensor.dtype, tensor.format, tensor.shape
 
     def read(self, tensor: StoredTensor, shape: Sequence[int] | None = None) -> Array:
         """In its logical layout. `shape` is for a blocked tensor whose file lacks that."""
-        if tensor.logical_shape == tensor.shape and not tensor.format.startswith("FRACTAL"):
-            return self.run.kept("array", self.identity(tensor), lambda: tensor.array)
-        if tensor.logical_shape is not None:
-            return tensor.logical()
-        if shape is None:
-            raise Unchecked(f"the logical shape of its {tensor} is not recorded")
-        if tensor.format == "FRACTAL_NZ" and len(tensor.shape) < 4:
-            # PyTorch's tensors keep their logical shape when their bytes are blocked.
-            *batch, rows, columns = tensor.shape
-            blocks = tensor.array.reshape(math.prod(batch), columns // 16, rows, 16)
-            return _native.to_logical(blocks, tensor.format, (len(blocks), rows, columns)).reshape(
-                tensor.shape
-            )
-        return tensor.logical(shape)
+        self.run.check_stop()
+        if is_plain(tensor):
+            return tensor.array
+        if (known := logical_shape(tensor)) is None and shape is None:
+            raise NotCovered(f"the logical shape of its {tensor} is not recorded")
+        return tensor.logical(shape if known is None else known)
+
+    def as_stored(self, tensor: StoredTensor) -> Tiled:
+        is_large = math.prod(tensor.shape) > tiles.TILE
+        return OnDisk(tensor, tensor.shape) if is_large else tensor.array
+
+    def source(self, tensor: StoredTensor, shape: Sequence[int] | None = None) -> Tiled:
+        return self.as_stored(tensor) if is_plain(tensor) else self.read(tensor, shape)
+
+    def tile_size(self, factor: float = 1) -> int:
+        """A device runs the operator whole, as it was recorded."""
+        return int(tiles.TILE * factor) if self.run.is_reference else 1 << 62
+
+    def boxes(self, shape: Sequence[int], whole: Collection[int] = ()) -> Iterator[Box]:
+        for box in tiles.boxes(shape, self.tile_size(), whole):
+            self.run.check_stop()
+            yield box
 
     @functools.cached_property
     def _floats(self) -> list[DType]:
@@ -165,6 +154,8 @@ class Recorded:
     def summing(self, count: int, terms: Any, total: Any) -> Any:
         """The error of adding `count` terms whose sizes come to `terms`, in any order.
 
-        Roundings mostly cancel. The second part is for equal terms, whose roundings do not.
+        Roundings mostly cancel. The first part is five standard deviations of them, if all terms
+        of one sign come first. The second is for equal terms, whose roundings do not cancel.
         """
-        return self.fine * ((math.sqrt(count) + 1) * terms + count / 8 * total)
+        spread = math.sqrt(min(count, _RANDOM_CHAIN)) / 3 + 2
+        return self.fine * (spread * terms + min(count, _EQUAL_CHAIN) / 8 * total)

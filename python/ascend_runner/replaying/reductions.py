@@ -1,167 +1,141 @@
-"""Norms, softmax and reductions."""
+"""Softmax, reductions and running sums. A lane that is longer than a tile goes in pieces."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .. import ops
 from .._arrays import Array, is_float
-from ..value import Value
 from .engine import FLOAT64
-from .recorded import Expected, Mapping, Outputs, Recorded, Unchecked, size
+from .expected import NotCovered, Part, Reading, size, wide
+from .recorded import Mapping, Recorded
+from .tiles import Box, extent, within
 
-_SECTIONS = {1: "normParam", 2: "preNormParam", 3: "postNormParam"}
-
-
-def _section(op: Recorded) -> tuple[int, str]:
-    if (kind := op.param("layerType", int)) not in _SECTIONS:
-        raise Unchecked(f"{op.type} with layerType={kind} is not covered")
-    op.require(**{f"{_SECTIONS[kind]}__quantType": 0})
-    return kind, _SECTIONS[kind]
+_COMBINED: dict[str, Any] = {
+    **{"sum": np.add, "mean": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum},
+    **{"any": np.logical_or, "all": np.logical_and},
+}
 
 
-def _total(x: Value, bias: Value | None, residual: Value, zoom: float) -> Value:
-    return (x if bias is None else x + bias.reshape(-1)) + (
-        residual if zoom == 1 else residual * zoom
-    )
+def _pieces(op: Recorded, lanes: Box) -> list[Box]:
+    return [within(lanes, piece) for piece in op.boxes(extent(lanes))]
 
 
-def _with_residual(op: Recorded, x: Array, bias: Any, residual: Any, zoom: float) -> Expected:
-    if residual is None:
-        return Expected(x)
-    roundings = 1 + (bias is not None) + 2 * (zoom != 1)
-
-    def slack() -> Any:
-        terms = size(x) + abs(zoom) * size(residual) + (0 if bias is None else size(bias).ravel())
-        return (roundings - 1) * op.eps / 2 * terms
-
-    return Expected(op.run(_total, x, bias, residual, zoom=zoom), 1, slack)
-
-
-def _normalised(x: Value, gamma: Value, beta: Value | None, eps: float, offset: bool) -> Value:
-    gamma = (gamma + 1 if offset else gamma).astype(x.dtype)
-    if beta is None:
-        return ops.rms_norm(x, gamma, eps)
-    return ops.layer_norm(x, gamma, beta.astype(x.dtype), eps)
-
-
-def _norm(
-    op: Recorded, total: Expected, width: int, gamma: Any, beta: Any, eps: float, offset: bool
-) -> Expected:
-    rows = total.value.reshape(total.value.size // max(width, 1), width)
-    gamma, beta = (x if x is None else np.resize(x, width) for x in (gamma, beta))
-    result = op.run(_normalised, rows, gamma, beta, eps=eps, offset=offset)
-
-    def slack() -> Any:
-        x, scale = rows.astype(FLOAT64), abs(gamma.astype(FLOAT64) + offset)
-        mean = 0 if beta is None else x.mean(1, keepdims=True)
-        inverse = 1 / np.sqrt(np.square(x - mean).mean(1, keepdims=True) + eps)
-        # What the rounding of a residual sum, and of the mean, moves each element by.
-        moved = (total.slack() + total.ulps * op.eps / 2 * size(total.value)).reshape(x.shape)
-        moved = moved + moved.mean(1, keepdims=True) if total.ulps else moved
-        if beta is not None:
-            moved = (
-                moved
-                + op.eps / 2 * abs(mean)
-                + op.summing(width, abs(x).mean(1)[:, None], abs(mean))
-            )
-        # The variance may be taken as the mean square less the squared mean.
-        variance = op.summing(width, 1, 1) + 8 * op.fine * np.square(mean * inverse)
-        relative = (2 + offset / 2) * op.eps + variance
-        return ((relative * abs(x - mean) + moved) * inverse * scale).reshape(total.value.shape)
-
-    return Expected(result.reshape(total.value.shape), 1, slack)
-
-
-def _inverse_root(x: Value, eps: float) -> Value:
-    x = x if x.dtype.itemsize > 2 else x.astype("float32")
-    return ops.rsqrt(ops.mean(x * x, -1) + eps)
-
-
-def rms_norm(op: Recorded) -> Outputs:
-    kind, section = _section(op)
-    eps, has_bias = op.param(f"{section}.epsilon", 1e-5), op.param(f"{section}.hasBias", False)
-    x, bias, residual, gamma = op.arrays(
-        "x", kind > 1 and has_bias and "bias", kind > 1 and "residual", "gamma"
-    )
-    has_rstd = kind == 1 and op.param("normParam.rstd", False)
-    is_gemma = kind == 1 and op.param("normParam.modelType", 0) == 1
-    width, total = gamma.size if has_rstd else x.shape[-1], _with_residual(op, x, bias, residual, 1)
-    if gamma.size != width:
-        raise Unchecked(f"gamma has {gamma.size} elements, expected {width}")
-    normed = _norm(op, total, width, gamma, None, eps, is_gemma)
-    if has_rstd:
-        rstd = op.run(_inverse_root, x.reshape(-1, width), eps=eps)
-        return [normed, Expected(rstd, 2, lambda: op.summing(width, rstd, rstd))]
-    return [normed, total] if kind == 2 else [normed]
-
-
-def layer_norm(op: Recorded) -> Outputs:
-    kind, section = _section(op)
-    x, residual, gamma, beta = op.arrays("x", kind > 1 and "residual", "gamma", "beta")
-    width = math.prod(x.shape[op.param("normParam.beginNormAxis", 0) if kind == 1 else -1 :])
-    if gamma.size != beta.size or width % max(gamma.size, 1):
-        raise Unchecked(f"gamma and beta have {gamma.size} and {beta.size} elements, not {width}")
-    total = _with_residual(op, x, None, residual, op.param(f"{section}.zoomScaleValue", 1.0))
-    normed = _norm(op, total, width, gamma, beta, op.param(f"{section}.epsilon", 1e-5), False)
-    return [normed, total] if kind == 2 else [normed]
-
-
-def softmax(op: Recorded) -> Outputs:
-    (x,) = op.arrays("x")
-    axes = sorted(range(x.ndim)[axis] for axis in op.param("axes", list))
+def softmax(op: Recorded) -> Reading:
+    (given,) = op.sources("x")
+    axes = sorted(range(given.ndim)[axis] for axis in op.param("axes", list))
     if not axes or axes != list(range(axes[0], axes[-1] + 1)):
-        raise Unchecked(f"its axes {axes} are not consecutive")
-    parts = x.shape[: axes[0]], x.shape[axes[0] : axes[-1] + 1], x.shape[axes[-1] + 1 :]
-    rows = x.reshape([math.prod(part) for part in parts])
-    result = op.run(ops.softmax, rows, axis=1)
+        raise NotCovered(f"its axes {axes} are not consecutive")
+    groups = (
+        given.shape[: axes[0]],
+        given.shape[axes[0] : axes[-1] + 1],
+        given.shape[axes[-1] + 1 :],
+    )
+    x = given.reshape([math.prod(group) for group in groups])
 
-    def slack() -> Any:
-        wide = rows.astype(FLOAT64)
-        # The distance from the largest may be rounded before its exponential is taken.
-        moved = (
-            result * np.nan_to_num(wide.max(1, keepdims=True, initial=-np.inf) - wide) * op.eps / 2
+    def parts(lanes: Box) -> Iterator[Part]:
+        if not op.run.is_reference:
+            yield Part(lanes, op.run(ops.softmax, x[lanes], axis=1))
+            return
+        pieces = _pieces(op, lanes)
+        read = functools.lru_cache(1)(lambda at: wide(x[pieces[at]]))
+        peaks = (read(at).max(1, keepdims=True, initial=-np.inf) for at in range(len(pieces)))
+        largest = functools.reduce(np.maximum, peaks)
+
+        @functools.lru_cache(1)
+        def terms(at: int) -> tuple[Array, Array]:
+            """The distance from the largest may be rounded before its exponential is taken."""
+            op.run.check_stop()
+            exponentials = np.exp(exponents := read(at) - largest)
+            return exponentials, exponentials * np.fmax(exponents, -1e300) * (-op.eps / 2)
+
+        total, moved = np.sum(
+            [[y.sum(1, keepdims=True) for y in terms(at)] for at in range(len(pieces))], 0
         )
-        shared = moved.sum(1, keepdims=True) + op.summing(rows.shape[1], 1, 1)
-        return (moved + result * shared).reshape(x.shape)
+        shared = moved / total + op.summing(x.shape[1], 1, 1)
 
-    return [Expected(result.reshape(x.shape), 2, slack)]
+        def part(at: int) -> Part:
+            result = terms(at)[0] / total
+            return Part(pieces[at], result, 2, lambda: terms(at)[1] / total + result * shared)
+
+        yield from map(part, range(len(pieces)))
+
+    return Reading(
+        [given.shape], (y for box in op.boxes(x.shape, [1]) for y in parts(box)), [x.shape]
+    )
 
 
 def reducing(name: str) -> Mapping:
-    def mapping(op: Recorded) -> Outputs:
-        (x,), axis, function = op.arrays("x"), op.param("axis", list), getattr(ops, name)
-        if name not in ("sum", "mean", "prod") or not is_float(x.dtype):
-            return [Expected(op.run(function, x, wide=None, axis=axis))]
-        result = op.run(function, x, axis=axis)
-        count = x.size // max(result.size, 1)
-        if name == "prod":
-            return [Expected(result, 1, lambda: count * op.fine * abs(result))]
+    def mapping(op: Recorded) -> Reading:
+        (x,) = op.sources("x")
+        axes = tuple(range(x.ndim)[axis] for axis in op.param("axis", list))
+        grid = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+        count = math.prod(x.shape[axis] for axis in axes)
+        is_rounded = name in ("sum", "mean", "prod") and is_float(x.dtype)
 
-        def slack() -> Any:
-            return op.summing(count, op.run(function, size(x), axis=axis), abs(result))
+        def reduced(piece: Array) -> Any:
+            dtype = FLOAT64 if is_rounded else None
+            result = op.run(getattr(ops, name), piece, wide=dtype, axis=axes, keepdims=True)
+            share = math.prod(piece.shape[axis] for axis in axes) / max(count, 1)
+            return result * share if name == "mean" and share != 1 else result
 
-        return [Expected(result, 1, slack)]
+        def part(lanes: Box) -> Part:
+            pieces = _pieces(op, lanes)
+            read = functools.lru_cache(1)(lambda at: np.asarray(x[pieces[at]]))
+            result = functools.reduce(
+                _COMBINED[name], (reduced(read(at)) for at in range(len(pieces)))
+            )
+            box = tuple(slice(0, 1) if axis in axes else span for axis, span in enumerate(lanes))
+
+            def slack() -> Any:
+                if name == "prod":
+                    return count * op.fine * abs(result)
+                terms = sum(reduced(size(read(at))) for at in range(len(pieces)))
+                return op.summing(count, terms, abs(result))
+
+            return (
+                Part(box, np.asarray(result), 1, slack)
+                if is_rounded
+                else Part(box, np.asarray(result))
+            )
+
+        shape = tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
+        return Reading([shape], map(part, op.boxes(x.shape, set(axes))), [grid])
 
     return mapping
 
 
 def reduce(op: Recorded) -> Any:
     if (name := {1: "max", 2: "min", 3: "sum"}.get(kind := op.param("reduceType", int))) is None:
-        raise Unchecked(f"{op.type} with reduceType={kind} is not covered")
+        raise NotCovered(f"{op.type} with reduceType={kind} is not covered")
     return reducing(name)(op)
 
 
-def cumsum(op: Recorded) -> Outputs:
+def cumsum(op: Recorded) -> Reading:
     op.require(exclusive=False, reverse=False)
-    (x,), (axis,) = op.arrays("x"), op.param("axes", list)
-    result = op.run(ops.cumsum, x, axis=axis)
-    if not is_float(x.dtype):
-        return [Expected(result)]
+    (x,), (axis,) = op.sources("x"), op.param("axes", list)
+    axis = range(x.ndim)[axis]
+    last = (*[slice(None)] * axis, slice(-1, None))
 
-    def slack() -> Any:
-        terms = op.run(ops.cumsum, size(x), axis=axis)
-        return op.summing(x.shape[axis], terms, np.maximum.accumulate(abs(result), axis))
+    def parts(lanes: Box) -> Iterator[Part]:
+        # The sums of the values and of their sizes, and the largest sum, over the earlier pieces.
+        carried: Any = 0
+        sizes = peak = np.zeros(1)
+        for box in _pieces(op, lanes):
+            result = op.run(ops.cumsum, tile := x[box], axis=axis) + carried
+            carried = result[last]
+            if not is_float(x.dtype) or not op.run.is_reference:
+                yield Part(box, result)
+                continue
+            terms = np.cumsum(size(tile), axis) + sizes
+            peaks = np.maximum(np.maximum.accumulate(abs(result), axis), peak)
+            sizes, peak = terms[last], peaks[last]
+            slack = functools.partial(op.summing, x.shape[axis], terms, peaks)
+            # One long chain of additions is a natural way to write this operator.
+            chained = functools.partial(np.multiply, terms, x.shape[axis] * op.fine / 2)
+            yield Part(box, result, 1, slack, widest_slack=chained)
 
-    return [Expected(result, 1, slack)]
+    return Reading([x.shape], (part for box in op.boxes(x.shape, [axis]) for part in parts(box)))

@@ -1,27 +1,25 @@
 """Replaying a whole dump, and reporting on it."""
 
 import json
-import re
-import threading
-from collections import Counter, defaultdict
+import math
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from typing import Any, TextIO
 
 from .._native import Error
+from ..output_files import check_apart
 from ..reports import files, text
 from ..stored_dump import DumpedOperator, StoredDump, open_dump
 from .emitted import DumpedReproducer
-from .engine import Engine
-from .judging import ReplayedOperator, ReplayedTensor, verdict
+from .judging import ReplayedOperator
+from .scheduling import judge_all
+from .tally import ReplayedTensor
 
 _VERDICTS = ("ok", "wrong", "unchecked")
 _FIGURES = ["type", "error", "wrong_elements", "where", "worst_index"]
 _FIGURES += ["worst_recorded", "worst_expected", "worst_allowed"]
 _COLUMNS = ["name", "verdict", "reason", *_FIGURES]
-# One reads and computes while the other is in Python. The kernels use every core either way.
-_THREADS = 2
 
 
 def _row(tensor: ReplayedTensor) -> dict[str, Any]:
@@ -36,8 +34,10 @@ def _rows(operator: ReplayedOperator) -> list[dict[str, Any]]:
 class Replay:
     """What `replay` found."""
 
-    def __init__(self, dump: StoredDump, operators: list[ReplayedOperator]) -> None:
-        self._dump = dump
+    def __init__(
+        self, dump: StoredDump, operators: list[ReplayedOperator], allow_unchecked: bool
+    ) -> None:
+        self._dump, self._allow_unchecked = dump, allow_unchecked
         self.operators = operators
         """In order of execution."""
         self.first_wrong = next((x.op for x in operators if x.verdict == "wrong"), None)
@@ -48,8 +48,30 @@ class Replay:
 
     @property
     def status(self) -> int:
-        """1 if any is wrong; else 2 if none was checked or the dump is cut short; else 0."""
-        return 1 if self.counts["wrong"] else 2 if self.problems or not self.counts["ok"] else 0
+        """1 if any is wrong; else 2 if any is unchecked or the dump is not whole; else 0."""
+        if self.counts["wrong"]:
+            return 1
+        return (
+            0
+            if self._is_excusable() and (self._allow_unchecked or not self.counts["unchecked"])
+            else 2
+        )
+
+    def _is_excusable(self) -> bool:
+        """Whether all that is unchecked is of forms that we do not cover."""
+        gaps = (x for x in self.operators if x.verdict == "unchecked")
+        return bool(self.counts["ok"]) and not self.problems and not any(x.is_covered for x in gaps)
+
+    def _share(self) -> str:
+        total = len(self.operators)
+        judged = total - self.counts["unchecked"]
+        # Rounded down, so that only all of them are 100%.
+        share = (
+            f"Judged {judged:,} of {total:,} ({math.floor(1000 * judged / max(total, 1)) / 10:g}%)."
+        )
+        if self.status == 2 and self._is_excusable():
+            return f"{share} The others are of forms that we do not cover; see --allow-unchecked."
+        return share
 
     def _lines(self) -> list[str]:
         wrong = [x for x in self.operators if x.verdict == "wrong"]
@@ -67,7 +89,9 @@ class Replay:
             "Not whole": self.problems,
             "Notes": self._dump.notes,
         }
-        return text.summary([*lines, text.counted(self.counts, "operators")], sections)
+        return text.summary(
+            [*lines, text.counted(self.counts, "operators"), self._share()], sections
+        )
 
     def summary(self) -> str:
         return "\n".join(self._lines())
@@ -77,7 +101,7 @@ class Replay:
     def write_json(self, file: TextIO) -> None:
         """One object. NaN and the infinities are the strings `nan`, `inf` and `-inf`."""
         operators = [
-            {name: getattr(x, name) for name in ("op", "type", "verdict", "reason")}
+            {name: getattr(x, name) for name in ("op", "type", "verdict", "reason", "is_covered")}
             | {"outputs": [_row(tensor) for tensor in x.outputs]}
             for x in self.operators
         ]
@@ -86,11 +110,13 @@ class Replay:
         file.write(json.dumps({**head, **rest, "operators": operators}) + "\n")
 
     def write_csv(self, path: str | PathLike[str]) -> None:
+        check_apart([path], [self._dump.path])
         rows = ({"op": x.op, **row} for x in self.operators for row in _rows(x))
         files.write_csv(path, ["op", *_COLUMNS], rows)
 
     def write_html(self, path: str | PathLike[str]) -> None:
         """One page that needs no network."""
+        check_apart([path], [self._dump.path])
         page = files.Page(
             f"Replay of {self._dump.path}", self._lines(), self.first_wrong, [], _COLUMNS, [], {}
         )
@@ -131,28 +157,15 @@ class Replay:
 
 
 def replay(
-    path: str | PathLike[str], *, progress: Callable[[int, int], object] | None = None
+    dump: str | PathLike[str],
+    allow_unchecked: bool = False,
+    *,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Replay:
     """Recompute each operator of a dump from its recorded inputs, and judge its recorded outputs.
 
-    `progress` is told the operators done, and their total.
+    `allow_unchecked` lets the status be 0 though some operators are of forms that we do not cover.
+    It never excuses damage or missing data. `progress` is told the operators done, and their total.
     """
-    dump, local = open_dump(path), threading.local()
-    # An operator's steps are judged together, so that its weight is read once.
-    groups = defaultdict(list)
-    for node in dump:
-        groups[re.sub(r"(^|/)\d+/", r"\1", node.path, count=1)].append(node)
-
-    def judge(nodes: list[DumpedOperator]) -> list[ReplayedOperator]:
-        engine = vars(local).setdefault("engine", Engine())
-        return [verdict(node, engine) for node in nodes]
-
-    judged: dict[DumpedOperator, ReplayedOperator] = {}
-    with ThreadPoolExecutor(_THREADS) as threads:
-        for nodes, verdicts in zip(
-            groups.values(), threads.map(judge, groups.values()), strict=True
-        ):
-            judged.update(zip(nodes, verdicts, strict=True))
-            if progress:
-                progress(len(judged), len(dump))
-    return Replay(dump, [judged[node] for node in dump])
+    opened = open_dump(dump)
+    return Replay(opened, judge_all(opened, progress), allow_unchecked)

@@ -1,10 +1,14 @@
 """Rotary embeddings."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from .. import ops
+from .._arrays import Array
 from ..value import Value
-from .recorded import Expected, Outputs, Recorded, Unchecked, size
+from .expected import NotCovered, Part, Reading, size
+from .recorded import Recorded
+from .tiles import spans
 
 
 def _rotated(query: Value, key: Value, cos: Value, sin: Value, interleaved: bool) -> Any:
@@ -12,29 +16,40 @@ def _rotated(query: Value, key: Value, cos: Value, sin: Value, interleaved: bool
     return ops.rope(query, key, cos, sin, interleaved=interleaved)
 
 
-def rope(op: Recorded) -> Outputs:
-    *heads, cos, sin, _ = op.arrays("q", "k", "cos", "sin", len(op.inputs) != 4 and "seqLen")
+def rope(op: Recorded) -> Reading:
+    *given, cos, sin, _ = op.sources("q", "k", "cos", "sin", len(op.inputs) != 4 and "seqLen")
     width, coefficient = cos.shape[-1], op.param("rotaryCoeff", 4)
     tokens = cos.size // width
     if coefficient not in (2, 4, width) or width % coefficient:
-        raise Unchecked(f"{op.type} with rotaryCoeff={coefficient} for {width} is not covered")
-    if any(x.ndim > 2 and x.shape[-1] != width for x in heads):
-        raise Unchecked(f"its cos is {width} wide, which is not the size of a head")
+        raise NotCovered(f"{op.type} with rotaryCoeff={coefficient} for {width} is not covered")
+    if any(x.ndim > 2 and x.shape[-1] != width for x in given):
+        raise NotCovered(f"its cos is {width} wide, which is not the size of a head")
+    heads = [x.reshape([tokens, x.size // max(cos.size, 1), width]) for x in given]
+    tables = [x.reshape([tokens, 1, width]) for x in (cos, sin)]
     # With 4, each half of a head is rotated like a token of its own.
-    parts = 2 if coefficient == 4 else 1
-    split = [x.reshape(tokens, x.size // max(cos.size, 1), parts, width // parts) for x in heads]
-    rows = [x.swapaxes(1, 2).reshape(tokens * parts, x.shape[1] * x.shape[3]) for x in split]
-    tables = [x.reshape(tokens * parts, width // parts) for x in (cos, sin)]
-    results = op.run(_rotated, *rows, *tables, interleaved=coefficient not in (2, 4))
+    halves = 2 if coefficient == 4 else 1
 
-    def expected(x: Any, halves: Any, result: Any) -> Expected:
-        def slack() -> Any:
-            pairs = size(x).reshape(tokens, -1, coefficient // 2, 2, width // coefficient)
-            own, partner = (y.reshape(tokens, -1, width) for y in (pairs, pairs[..., ::-1, :]))
-            factors = [size(y).reshape(tokens, 1, width) for y in (cos, sin)]
-            return (op.eps / 2 * (own * factors[0] + partner * factors[1])).reshape(x.shape)
+    def as_rows(x: Array) -> Array:
+        split = x.reshape(*x.shape[:2], halves, width // halves).swapaxes(1, 2)
+        return split.reshape(len(x) * halves, x.shape[1] * width // halves)
 
-        value = result.reshape(halves.swapaxes(1, 2).shape).swapaxes(1, 2).reshape(x.shape)
-        return Expected(value, 1, slack)
+    def parts(band: slice) -> Iterator[Part]:
+        query, key, cos, sin = (x[band, :, :] for x in (*heads, *tables))
+        rows = map(as_rows, (query, key, cos, sin))
+        results = op.run(_rotated, *rows, interleaved=coefficient not in (2, 4))
 
-    return list(map(expected, heads, split, results))
+        def part(output: int, x: Array) -> Part:
+            def slack() -> Any:
+                pairs = size(x).reshape(*x.shape[:2], coefficient // 2, 2, width // coefficient)
+                own, partner = (y.reshape(x.shape) for y in (pairs, pairs[..., ::-1, :]))
+                return op.eps / 2 * (own * size(cos) + partner * size(sin))
+
+            split = results[output].reshape(len(x), halves, x.shape[1], width // halves)
+            box = band, slice(0, x.shape[1]), slice(0, width)
+            return Part(box, split.swapaxes(1, 2).reshape(x.shape), 1, slack, output=output)
+
+        return map(part, range(2), (query, key))
+
+    bands = spans(tokens, op.tile_size() // max(heads[0].shape[1] * width, 1))
+    shapes, grids = ([x.shape for x in tensors] for tensors in (given, heads))
+    return Reading(shapes, (part for band in bands for part in parts(band)), grids)

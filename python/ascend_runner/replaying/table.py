@@ -1,6 +1,6 @@
 """Which mapping each type of operator has."""
 
-from . import movement, ordering, pointwise, products, reductions, rope
+from . import movement, norms, ordering, pointwise, products, reductions, rope
 from .paged_attention import paged_attention
 from .recorded import Mapping
 from .self_attention import self_attention
@@ -11,13 +11,13 @@ _ATB: dict[str, Mapping] = {
     "Cumsum": reductions.cumsum,
     "Elewise": pointwise.elewise,
     "Gather": movement.gather,
-    "LayerNorm": reductions.layer_norm,
+    "LayerNorm": norms.layer_norm,
     "Linear": products.linear,
     "Nonzero": movement.nonzero,
     "PagedAttention": paged_attention,
     "Reduce": reductions.reduce,
     "ReshapeAndCache": movement.reshape_and_cache,
-    "RmsNorm": reductions.rms_norm,
+    "RmsNorm": norms.rms_norm,
     "Rope": rope.rope,
     "SelfAttention": self_attention,
     "Slice": movement.slicing,

@@ -4,28 +4,18 @@ from __future__ import annotations
 
 import csv
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from os import PathLike
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from .._native import Error
+from ..output_files import writing_text
 
+CSV_SUFFIXES, HTML_SUFFIXES = (".csv",), (".html", ".htm")
 MAX_HEAT_MAPS = 200
 # What a spreadsheet takes for the start of a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-@contextmanager
-def _writing(path: str | PathLike[str]) -> Iterator[TextIO]:
-    try:
-        with Path(path).open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot write {path}: {error}") from None
 
 
 def _cell(value: object) -> object:
@@ -36,7 +26,7 @@ def _cell(value: object) -> object:
 def write_csv(
     path: str | PathLike[str], columns: Sequence[str], rows: Iterable[Mapping[str, object]]
 ) -> None:
-    with _writing(path) as file:
+    with writing_text(path, *CSV_SUFFIXES) as file:
         writer = csv.writer(file)
         writer.writerow(columns)
         writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
@@ -68,7 +58,7 @@ class Page:
             return resources.files(__package__).joinpath(name).read_text("utf-8")
 
         before, after = part("page.html").replace("/*script*/", part("page.js")).split("/*data*/")
-        with _writing(path) as file:
+        with writing_text(path, *HTML_SUFFIXES) as file:
             # With no `<` in it, nothing in the data can end its element.
             data = json.dumps(vars(self), separators=(",", ":")).replace("<", "\\u003c")
             file.writelines([before, data, after])

@@ -12,6 +12,9 @@ from .._arrays import Array, is_numpys
 from ..binfile import Statistics, StoredTensor
 from ..stored_dump import DumpedOperator, DumpedTensor, StoredDump
 
+SHOWN_VALUES = 200
+_EDGE = 3
+_PIECE = 1 << 15
 _LISTED = 5
 _BINS = 12
 _BAR_WIDTH = 40
@@ -111,20 +114,51 @@ def tree(dump: StoredDump, tensors: Iterable[tuple[DumpedTensor, Statistics]]) -
     return _aligned([["", "type", *_FIGURES, ""], *rows])
 
 
+def pieces(array: Array) -> Iterator[Array]:
+    """Its values in order, few enough at a time that a wider copy costs nothing."""
+    flat = array.reshape(-1)
+    return (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
+
+
 def histogram(array: Array) -> list[tuple[float, float, int]]:
     """The lower edge, upper edge and count of each bin, over the finite values."""
-    values = np.abs(array) if array.dtype.kind == "c" else array
-    with np.errstate(invalid="ignore"):
-        values = values[np.isfinite(values)].astype("float64")
-    if not values.size:
+
+    def finite_pieces() -> Iterator[Array]:
+        for piece in pieces(array):
+            with np.errstate(invalid="ignore"):
+                values = (np.abs(piece) if piece.dtype.kind == "c" else piece).astype("float64")
+            if (values := values[np.isfinite(values)]).size:
+                yield values
+
+    if not (ends := [(float(x.min()), float(x.max()), x.size) for x in finite_pieces()]):
         return []
-    low, high = float(values.min()), float(values.max())
+    lows, highs, sizes = zip(*ends, strict=True)
+    low, high = min(lows), max(highs)
     # Halved, so that the span of the largest floats does not overflow.
     if not (step := (high / 2 - low / 2) / _BINS):
-        return [(low, high, values.size)]
-    bins = np.minimum((values / 2 - low / 2) / step, _BINS - 1).astype(int)
+        return [(low, high, sum(sizes))]
+    counts = np.zeros(_BINS, int)
+    for values in finite_pieces():
+        bins = np.minimum((values / 2 - low / 2) / step, _BINS - 1).astype(int)
+        counts += np.bincount(bins, minlength=_BINS)
     edges = [2 * (low / 2 + step * index) for index in range(_BINS)] + [high]
-    return list(zip(edges, edges[1:], np.bincount(bins, minlength=_BINS).tolist(), strict=False))
+    return list(zip(edges, edges[1:], counts.tolist(), strict=False))
+
+
+def _printed(values: Array, full: bool) -> Iterator[str]:
+    def text(array: Array, threshold: int) -> str:
+        shown = array if is_numpys(array.dtype) else array.astype("float32")
+        return np.array2string(shown, 100, threshold=threshold, edgeitems=_EDGE)
+
+    if values.size <= _PIECE:
+        yield text(values, values.size if full else SHOWN_VALUES)
+    elif not full:
+        # Only the edges are printed. One more along each axis makes NumPy show the gap.
+        kept = [np.r_[: _EDGE + 1, -_EDGE:0] if n > 2 * _EDGE else range(n) for n in values.shape]
+        yield text(values[np.ix_(*kept)], 0)
+    else:
+        for row in values.reshape(-1, values.shape[-1]):
+            yield from (text(piece, piece.size) for piece in pieces(row))
 
 
 def described(name: str, tensor: StoredTensor, values: Array | None, full: bool) -> Iterator[str]:
@@ -144,8 +178,7 @@ def described(name: str, tensor: StoredTensor, values: Array | None, full: bool)
         yield f"The packing of {tensor.dtype} is unknown. These are its {values.size:,} bytes."
     elif values.shape != (tensor.logical_shape or ()):
         yield f"Its logical shape is unknown, so these {list(values.shape)} values include padding."
-    printed = values if is_numpys(values.dtype) else values.astype("float32")
-    yield np.array2string(printed, 100, threshold=values.size if full else 200)
+    yield from _printed(values, full)
     bins = [] if tensor.is_opaque else histogram(values)
     most = max((count for *_, count in bins), default=0)
     yield from _aligned(

@@ -1,18 +1,21 @@
 //! Two dumps, tensor by tensor.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ar_core::Result;
-use ar_formats::dump::{Dump, Entry, Kind};
+use ar_formats::dump::{Dump, Entry, Indexed, Kind};
 use ar_formats::stored::Stored;
 use serde::Serialize;
 
 use crate::divergence::{self, Findings, worst_error};
 use crate::pairing::{self, Both, NodePair, Pairing, either};
+use crate::shapes::labels_are_ignored;
 use crate::summary::elements;
 use crate::verdict::{Judgement, Verdict, as_number, judge};
 use crate::work::{Identity, once_each};
 use crate::{HeatMap, Overrides, Progress};
+
+const SIDES: [&str; 2] = ["golden", "target"];
 
 pub struct Comparison<'a> {
     dumps: [&'a Dump; 2],
@@ -63,8 +66,12 @@ pub struct Overview<'a> {
     tensor_counts: Counts,
     operator_counts: Counts,
     /// What could not be read.
-    problems: Vec<&'a str>,
-    notes: Vec<&'a str>,
+    problems: Vec<String>,
+    notes: Vec<String>,
+    /// 1 if anything differs or is unpaired; else 2 if the job was not done in full; else 0.
+    status: u8,
+    /// How many tensors were compared by their statistics alone.
+    by_statistics: usize,
     /// The outermost nodes that only one side has, or else the tensors, each with its reason.
     unpaired: Vec<(String, &'a str)>,
     /// How many tensors were left unchecked for each reason, besides those that were unreadable.
@@ -103,24 +110,45 @@ fn judge_row(
     let own =
         (0..2).filter_map(|side| entries[side].or(only_entry(side).map(|node| &node.entries[0])));
     if let Some(error) = own.into_iter().find_map(|entry| entry.stored.as_ref().err()) {
-        let is_alone = node.nodes.iter().any(Option::is_none);
-        let verdict = if is_alone { Verdict::Unpaired } else { Verdict::Unchecked };
+        let [is_in_golden, is_in_target] = [0, 1]
+            .map(|side| node.nodes[side].is_some() && !entries[side].is_some_and(|x| x.is_lost));
+        let verdict =
+            if is_in_golden != is_in_target { Verdict::Unpaired } else { Verdict::Unchecked };
         return Judgement { verdict, ..Judgement::unreadable(error) };
     }
-    let side = if entries[0].is_some() { "golden" } else { "target" };
+    let (side, other) = if entries[0].is_some() { (SIDES[0], 1) } else { (SIDES[1], 0) };
     match stored(entries) {
         _ if either(entries).slot.is_unwritten() => {
-            Judgement::because(Verdict::Unchecked, "it was saved before its operator wrote it")
+            Judgement::immaterial("it was saved before its operator wrote it")
         }
         Some(pair) => {
             judge(pair, overrides, progress).unwrap_or_else(|e| Judgement::unreadable(&e))
         }
-        None if node.is_detail_of_one => Judgement::because(
-            Verdict::Unchecked,
-            format_args!("only the {side} dump has kernel folders"),
-        ),
+        None if node.steps[other].is_some_and(|x| x.indexed == Indexed::Damaged) => {
+            Judgement::because(
+                Verdict::Unchecked,
+                format_args!("the {} dump's statistic.csv is damaged", SIDES[other]),
+            )
+        }
+        None if node.is_detail_of_one => {
+            Judgement::immaterial(format_args!("only the {side} dump has kernel folders"))
+        }
         None => Judgement::because(Verdict::Unpaired, format_args!("only in the {side} dump")),
     }
+}
+
+fn lost_params(pair: &NodePair) -> Option<String> {
+    let nodes = [pair.nodes[0]?, pair.nodes[1]?];
+    let side =
+        (0..2).find(|&side| nodes[side].params.is_none() && nodes[1 - side].params.is_some())?;
+    let has_data = |entry: &Entry| entry.stored.as_ref().is_ok_and(|x| x.data.is_some());
+    let is_lost = pair.steps[side]?.keeps_params
+        && nodes.iter().all(|node| node.kind == Kind::Operator)
+        && nodes[0].type_name == nodes[1].type_name
+        && nodes[side].entries.iter().any(has_data);
+    is_lost.then(|| {
+        format!("{} lacks its op_param.json in the {} dump", nodes[side].path, SIDES[side])
+    })
 }
 
 impl<'a> Comparison<'a> {
@@ -194,16 +222,44 @@ impl<'a> Comparison<'a> {
         })
     }
 
+    fn problems(&self) -> Vec<String> {
+        let unreadable = self.judgements.iter().filter(|row| row.unreadable);
+        let of_dumps = self.dumps.iter().flat_map(|dump| &dump.problems);
+        let all = of_dumps.chain(unreadable.flat_map(|row| &row.reason)).cloned();
+        let (all, mut seen) =
+            (all.chain(self.pairing.nodes.iter().flat_map(lost_params)), HashSet::new());
+        all.filter(|problem| seen.insert(problem.clone())).collect()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<_> = self.dumps.iter().flat_map(|dump| &dump.notes).cloned().collect();
+        let pairs = self.pairing.tensors.iter().filter_map(|&(_, entries)| stored(entries));
+        let mut mislabelled = pairs.filter(|&pair| labels_are_ignored(pair));
+        if let Some([golden, target]) = mislabelled.next() {
+            notes.push(format!(
+                "{golden} and {target} were compared as stored, since their formats disagree but \
+                 do not fit their axes ({} such pairs)",
+                1 + mislabelled.count()
+            ));
+        }
+        notes
+    }
+
+    fn status(&self, has_problems: bool) -> u8 {
+        let rows = || self.judgements.iter().filter(|row| !row.unreadable && !row.is_immaterial);
+        let has = |verdict| rows().any(|row| row.verdict == verdict);
+        if has(Verdict::Differs) || has(Verdict::Unpaired) {
+            1
+        } else if has_problems || has(Verdict::Unchecked) || !has(Verdict::Match) {
+            2
+        } else {
+            0
+        }
+    }
+
     pub fn overview(&self) -> Overview<'_> {
         let (nodes, rows) = (&self.pairing.nodes, &self.judgements);
         let reason = |row: usize| rows[row].reason.as_deref().unwrap_or_default();
-        let of_dumps = |list: fn(&Dump) -> &Vec<String>| {
-            self.dumps.iter().flat_map(move |dump| list(dump).iter().map(String::as_str))
-        };
-        let mut problems: Vec<_> = of_dumps(|dump| &dump.problems)
-            .chain((0..rows.len()).filter(|&row| rows[row].unreadable).map(reason))
-            .collect();
-        problems.dedup();
         let (mut unpaired, mut unchecked) = (Vec::new(), HashMap::new());
         for (row, &(node, entries)) in
             self.pairing.tensors.iter().enumerate().filter(|(row, _)| !rows[*row].unreadable)
@@ -225,6 +281,7 @@ impl<'a> Comparison<'a> {
         unpaired.dedup();
         let mut unchecked: Vec<_> = unchecked.into_iter().collect();
         unchecked.sort_by_key(|&(reason, count)| (std::cmp::Reverse(count), reason));
+        let problems = self.problems();
         Overview {
             findings: divergence::find(&self.pairing, rows),
             tensor_counts: rows.iter().map(|row| row.verdict).collect(),
@@ -233,8 +290,10 @@ impl<'a> Comparison<'a> {
                 .filter(|node| node.kind == Kind::Operator.name())
                 .map(|node| node.verdict)
                 .collect(),
+            status: self.status(!problems.is_empty()),
+            by_statistics: rows.iter().filter(|row| row.statistics.is_some()).count(),
             problems,
-            notes: of_dumps(|dump| &dump.notes).collect(),
+            notes: self.notes(),
             unpaired,
             unchecked,
         }

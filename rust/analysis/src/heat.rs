@@ -5,9 +5,9 @@ use ar_formats::stored::{Element, Stored};
 use serde::Serialize;
 
 use crate::Progress;
+use crate::shapes::in_common_shape;
 use crate::tiles::{self, Tile};
 use crate::values::{parts, widened};
-use crate::verdict::in_common_shape;
 
 const MAX_ROWS: usize = 32;
 const MAX_COLUMNS: usize = 64;

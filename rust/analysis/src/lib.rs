@@ -1,12 +1,16 @@
 //! Statistics of dumps, and comparing two. Tensors stream from their files in small tiles.
 
 mod align;
+mod by_statistics;
 pub mod compare;
 mod divergence;
 mod heat;
 mod metrics;
 mod number;
 mod pairing;
+mod processes;
+mod scale;
+mod shapes;
 pub mod summary;
 mod tiles;
 mod tolerance;
@@ -15,5 +19,6 @@ mod verdict;
 mod work;
 
 pub use heat::HeatMap;
+pub use tiles::read_logical;
 pub use tolerance::Overrides;
 pub use work::Progress;

@@ -4,6 +4,7 @@ use ar_core::{DType, Result};
 use ar_kernels::difference::Difference;
 
 use crate::Progress;
+use crate::scale::{self, Sample};
 use crate::tiles::{self, Source};
 use crate::values::{Wide, is_narrow, large_integer, parts, widen};
 
@@ -20,7 +21,7 @@ pub(crate) struct Element {
     pub error: f64,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Metrics {
     /// Of the finite numbers. As in msprobe, the others count as zero on both sides.
     pub difference: Difference,
@@ -34,6 +35,9 @@ pub(crate) struct Metrics {
     /// The elements behind `max_error` and `max_excess`.
     pub farthest: Option<Element>,
     pub most_excessive: Option<Element>,
+    /// The sizes of the golden values around `most_excessive`.
+    neighbours: Vec<f64>,
+    sample: Sample,
 }
 
 impl Metrics {
@@ -46,6 +50,10 @@ impl Metrics {
         self.farthest = best(self.farthest, own.max_error, other.farthest, theirs.max_error);
         self.most_excessive =
             best(self.most_excessive, own.max_excess, other.most_excessive, theirs.max_excess);
+        if self.most_excessive.map(|x| x.place) == other.most_excessive.map(|x| x.place) {
+            self.neighbours = other.neighbours;
+        }
+        self.sample.merge(other.sample);
         self.first_mismatch = best(self.first_mismatch, 0.0, other.first_mismatch, 0.0);
         self.difference.add(&theirs);
         self.count += other.count;
@@ -94,7 +102,7 @@ impl Metrics {
     fn add_block<F: Wide>(
         &mut self,
         [golden, target]: [&mut [F]; 2],
-        rtol: f64,
+        (rtol, total): (f64, usize),
         exact: Option<impl Fn(usize, F, F) -> f64>,
         place: impl Fn(usize) -> usize,
     ) {
@@ -117,15 +125,20 @@ impl Metrics {
             block.max_error = elements().map(|x| x.error).fold(0.0, f64::max);
             block.max_excess = block.max_error;
         }
-        let find = |weight: f64, size: f64| {
-            let found = elements().find(|x| x.error - weight * x.golden.abs() >= size);
-            found.map(|x| Element { place: place(x.place), ..x })
-        };
+        let find =
+            |weight: f64, size: f64| elements().find(|x| x.error - weight * x.golden.abs() >= size);
+        let placed = |x: Element| Element { place: place(x.place), ..x };
         if block.max_error > self.difference.max_error {
-            self.farthest = find(0.0, block.max_error);
+            self.farthest = find(0.0, block.max_error).map(placed);
         }
         if block.max_excess > self.difference.max_excess {
-            self.most_excessive = find(rtol, block.max_excess);
+            let found = find(rtol, block.max_excess);
+            self.neighbours = found.map_or_else(Vec::new, |x| scale::neighbours(golden, x.place));
+            self.most_excessive = found.map(placed);
+        }
+        // Only float64 has values whose squares vanish.
+        if block.golden_squares > 0.0 || size_of::<F>() == size_of::<f64>() {
+            self.sample.add([golden, target], total, block.max_error > 0.0);
         }
         self.difference.add(&block);
         self.count += golden.len() as u64;
@@ -134,7 +147,7 @@ impl Metrics {
     fn of_tile<F: Wide>(
         dtypes: [DType; 2],
         bytes: [&[u8]; 2],
-        rtol: f64,
+        (rtol, total): (f64, usize),
         place: impl Fn(usize) -> usize,
     ) -> Self {
         let (mut metrics, parts) = (Self::default(), parts(dtypes[0]));
@@ -165,9 +178,12 @@ impl Metrics {
                         .abs() as f64,
                 }
             };
-            metrics.add_block([golden, target], rtol, is_large.then_some(exact), |index| {
-                place((number * BLOCK + index) / parts)
-            });
+            metrics.add_block(
+                [golden, target],
+                (rtol, total * parts),
+                is_large.then_some(exact),
+                |index| place((number * BLOCK + index) / parts),
+            );
         }
         metrics
     }
@@ -180,21 +196,18 @@ impl Metrics {
         progress: &Progress,
     ) -> Result<Self> {
         let dtypes = [golden.dtype(), target.dtype()];
+        let job = (rtol, golden.layout.logical().elements());
         let of_tile =
             |tile: &tiles::Tile, bytes: [&[u8]; 2]| match dtypes.into_iter().all(is_narrow) {
-                true => Self::of_tile::<f32>(dtypes, bytes, rtol, |index| tile.place_of(index)),
-                false => Self::of_tile::<f64>(dtypes, bytes, rtol, |index| tile.place_of(index)),
+                true => Self::of_tile::<f32>(dtypes, bytes, job, |index| tile.place_of(index)),
+                false => Self::of_tile::<f64>(dtypes, bytes, job, |index| tile.place_of(index)),
             };
         tiles::fold([golden, target], progress, of_tile, Self::merge)
     }
 
-    /// The golden tensor's mean magnitude, leaving out masks, and the zeros that fill a cache.
-    pub fn scale(&self) -> f64 {
-        match self.difference.unmasked {
-            0 => 0.0,
-            // Only float64 can overflow the sum, and no tolerance should be infinite.
-            count => self.difference.magnitude.min(f64::MAX) / count as f64,
-        }
+    /// The typical size of the golden values. This uses up the sample.
+    pub fn take_scale(&mut self) -> f64 {
+        std::mem::take(&mut self.sample).scale(&self.neighbours)
     }
 
     /// `None` if only one of the two is all zeros.

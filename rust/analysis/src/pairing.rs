@@ -9,6 +9,7 @@ use ar_formats::dump::{Dump, Entry, Kind, Level, Node, Step};
 use ar_formats::stored::Element;
 
 use crate::align::{by_occurrence, in_order, merged};
+use crate::processes;
 use crate::values::widened;
 
 /// The golden one and the target's. At least one is there.
@@ -26,6 +27,8 @@ pub(crate) struct NodePair<'a> {
     pub order: (u64, usize),
     /// Whether it is a kernel folder of an operator that has none in the other dump.
     pub is_detail_of_one: bool,
+    /// That of its step, on each side.
+    pub steps: Both<'a, Step>,
 }
 
 /// Nodes come before those below them, and tensors in order of execution.
@@ -102,6 +105,7 @@ struct Pairer<'a> {
     taken: HashSet<*const Node>,
     used_keys: HashSet<&'a str>,
     order: (u64, usize),
+    steps: Both<'a, Step>,
 }
 
 fn all_below<'a>(nodes: &'a [Node], found: &mut Vec<&'a Node>) {
@@ -201,6 +205,7 @@ impl<'a> Pairer<'a> {
             outputs: 0..0,
             order: self.order,
             is_detail_of_one,
+            steps: self.steps,
         });
         let has_pair = self
             .add_siblings(nodes.map(|node| node.map_or(&[][..], |node| &node.children)), Some(own));
@@ -287,6 +292,7 @@ impl<'a> Pairer<'a> {
         if let ([Some(golden), Some(target)], false) = (steps, self.renamed.is_empty()) {
             self.force([golden, target]);
         }
+        self.steps = steps;
         self.order = (either(steps).number.unwrap_or(0), 0);
         self.add_siblings(steps.map(|step| step.map_or(&[][..], |step| &step.nodes)), None);
     }
@@ -309,11 +315,12 @@ pub(crate) fn pair<'a>(
     dumps: [&'a Dump; 2],
     renamed: &'a HashMap<String, String>,
 ) -> Result<Pairing<'a>> {
-    let (pairing, forced, taken, used_keys, order) = Default::default();
-    let mut pairer = Pairer { pairing, renamed, forced, taken, used_keys, order };
+    let (pairing, forced, taken, used_keys, order, steps) = Default::default();
+    let mut pairer = Pairer { pairing, renamed, forced, taken, used_keys, order, steps };
     let [golden, target] = dumps.map(|dump| &dump.steps);
     if let [Some(golden), Some(target)] = dumps.map(given_node) {
         // Whoever names two things means them to be compared, whatever they are called.
+        pairer.steps = dumps.map(|dump| dump.steps.first());
         pairer.add_node([Some(golden), Some(target)], None, false);
     } else {
         let are_single =
@@ -324,18 +331,18 @@ pub(crate) fn pair<'a>(
             unnumbered.map(|step| &step.label).filter(|x| !x.is_empty()).collect::<HashSet<_>>()
         });
         let share_names = !ours.is_disjoint(&theirs);
-        let keys = |own: &[Step], other: &[Step]| -> Vec<_> {
+        let processes = processes::keys_of([golden, target]);
+        let [ours, theirs] = [0, 1].map(|side| -> Vec<_> {
             // A step that was renamed has lost its number.
-            let number = |step: &Step| step.number.or(first_number(other)).filter(|_| !are_single);
-            let key = |step: &Step| match share_names && step.number.is_none() {
-                true => Err(step.label.clone()),
-                false => Ok((step.process, number(step))),
+            let number = |step: &Step| step.number.or(first_number(&dumps[1 - side].steps));
+            let key = |step: &'a Step| match share_names && step.number.is_none() {
+                _ if are_single => Err(""),
+                true => Err(step.label.as_str()),
+                false => Ok((processes[side].get(&step.process.place), number(step))),
             };
-            own.iter().map(key).map(Some).collect()
-        };
-        for (g, t) in
-            merged(golden.len(), &by_occurrence(&keys(golden, target), &keys(target, golden)))
-        {
+            dumps[side].steps.iter().map(key).map(Some).collect()
+        });
+        for (g, t) in merged(golden.len(), &by_occurrence(&ours, &theirs)) {
             pairer.add_steps([g.map(|at| &golden[at]), t.map(|at| &target[at])]);
         }
     }

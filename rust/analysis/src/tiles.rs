@@ -1,9 +1,11 @@
 //! Reads tensors a box at a time, in logical order, so that memory does not grow with their size.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 
 use ar_core::layout::Layout;
-use ar_core::{DType, Error, Format, Result, Shape, TensorDesc};
+use ar_core::sync::lock;
+use ar_core::{DType, Format, HostBuffer, Result, Shape, TensorDesc};
 use ar_formats::stored::{Span, Stored};
 use rayon::prelude::*;
 
@@ -29,8 +31,7 @@ impl<'a> Source<'a> {
 
     /// In its stored shape, with any padding.
     pub fn as_stored(stored: &'a Stored) -> Result<Self> {
-        let data =
-            stored.data.as_ref().ok_or_else(|| Error::new("it was saved without its data"))?;
+        let data = stored.span()?;
         Ok(Self { data, layout: Layout::of(&stored.desc()?.in_format(Format::ND, None), None)? })
     }
 
@@ -167,4 +168,24 @@ pub(crate) fn fold<const N: usize, T: Default + Send>(
             (first..tiles.min(first + BATCH)).into_par_iter().map(work).collect();
         Ok(parts?.into_iter().fold(total, &merge))
     })
+}
+
+/// A tensor with its format undone, which needs no second copy of it in memory.
+pub fn read_logical(
+    stored: &Stored,
+    shape: Option<&[usize]>,
+    progress: &Progress,
+) -> Result<(TensorDesc, HostBuffer)> {
+    let source = Source::of(stored, shape)?;
+    let (desc, item) = (*source.layout.logical(), source.dtype().size());
+    let mut bytes = HostBuffer::zeroed(desc.bytes())?;
+    let whole = Mutex::new(&mut *bytes);
+    let put = |tile: &Tile, [piece]: [&[u8]; 1]| {
+        let mut whole = lock(&whole);
+        for (number, row) in piece.chunks(tile.width() * item).enumerate() {
+            whole[tile.place_of(number * tile.width()) * item..][..row.len()].copy_from_slice(row);
+        }
+    };
+    fold([&source], progress, put, |(), ()| ())?;
+    Ok((desc, bytes))
 }

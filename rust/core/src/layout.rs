@@ -45,6 +45,11 @@ fn fractal_nz(batch: &[usize], c1: usize, rows: usize, c0: usize) -> Vec<Axis> {
     axes
 }
 
+/// C0, the length of a block.
+fn block_of(dtype: DType, format: Format) -> usize {
+    format.fixed_block().unwrap_or(if dtype.size() == 1 { 32 } else { 16 })
+}
+
 /// Each way in which `desc` can be read as logical axes. `wanted` supplies what it does not record.
 fn readings(desc: &TensorDesc, wanted: Option<&[usize]>) -> Result<Vec<Vec<Axis>>> {
     Ok(match (desc.format(), desc.shape()) {
@@ -61,6 +66,17 @@ fn readings(desc: &TensorDesc, wanted: Option<&[usize]>) -> Result<Vec<Vec<Axis>
                 // GE stores a vector as a matrix of one row.
                 let is_vector = batch.is_empty() && m1 == 1;
                 readings.extend(is_vector.then(|| vec![Axis::blocked(c1, c0, FRACTAL_ROWS * c0)]));
+            }
+            // PyTorch's tensors keep their logical shape when their bytes are blocked.
+            let c0 = block_of(desc.dtype(), format);
+            if let &[ref batch @ .., rows, columns] = shape
+                && batch.len() < 2
+                && columns % c0 == 0
+            {
+                let blocked = Axis::blocked(columns / c0, c0, rows * c0);
+                let mut axes = row_major(batch, rows * columns);
+                axes.extend([Axis::plain(rows, c0), Axis { rounding: 1, ..blocked }]);
+                readings.push(axes);
             }
             readings
         }
@@ -92,7 +108,7 @@ fn readings(desc: &TensorDesc, wanted: Option<&[usize]>) -> Result<Vec<Vec<Axis>
 /// How a tensor of `shape` is stored in `format`. FRACTAL_NZ gets GE's spelling.
 pub fn stored_desc(dtype: DType, shape: &[usize], format: Format) -> Result<TensorDesc> {
     let logical = TensorDesc::new(dtype, shape)?;
-    let c0 = format.fixed_block().unwrap_or(if dtype.size() == 1 { 32 } else { 16 });
+    let c0 = block_of(dtype, format);
     let (blocks, fractals) = (|c: usize| c.div_ceil(c0), |m: usize| m.div_ceil(FRACTAL_ROWS));
     let stored = match (format, shape) {
         _ if format.is_plain() => return Ok(logical.in_format(format, None)),

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -74,6 +75,11 @@ impl Element {
         Self::all().find(|element| element.codes().1 == code)
     }
 
+    /// From the name that it displays as.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::all().find(|element| element.to_string() == name)
+    }
+
     /// From its spelling in `statistic.csv`.
     pub fn from_dump_name(name: &str) -> Option<Self> {
         Self::all().find(|element| match element {
@@ -90,6 +96,19 @@ impl fmt::Display for Element {
             Self::Opaque(name) => f.write_str(name),
         }
     }
+}
+
+/// A small file's text: UTF-8, or UTF-16 after a byte order mark.
+pub(crate) fn read_text(path: &Path, max_bytes: usize) -> Result<String> {
+    let read = || {
+        let file = Opened::new(path)?;
+        ensure!(file.whole.len <= max_bytes, "it has more than {max_bytes} bytes");
+        let bytes = file.read(0, max_bytes)?;
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_malformed, "it is not UTF-8 text");
+        Ok(text.into_owned())
+    };
+    read().map_err(|cause: Error| Error::io("read", path, cause))
 }
 
 /// An open file that is being described.
@@ -210,6 +229,19 @@ impl Stored {
         stored.desc().map(|_| stored)
     }
 
+    /// A row-major tensor at `bytes` of a file whose header somebody else has read.
+    pub fn within(path: &Path, bytes: Range<usize>, element: Element, dims: Shape) -> Result<Self> {
+        let (file, mut stored) = (Opened::new(path)?, Self::new(element, Format::ND, dims)?);
+        let Range { start, end } = bytes;
+        ensure!(
+            start <= end && end <= file.whole.len,
+            "it is cut short: it has {} bytes, but the tensor ends at {end}",
+            file.whole.len
+        );
+        stored.set_data(file.whole.part(start, end - start), &file.read(start, SAMPLE_BYTES)?)?;
+        Ok(stored)
+    }
+
     /// What its bytes are read as. Those of an opaque type are a plain list.
     pub fn desc(&self) -> Result<TensorDesc> {
         match self.element {
@@ -247,10 +279,22 @@ impl Stored {
         Ok(())
     }
 
+    pub fn span(&self) -> Result<&Span> {
+        self.data.as_ref().ok_or_else(|| Error::new("it was saved without its data"))
+    }
+
     pub fn read(&self) -> Result<(TensorDesc, HostBuffer)> {
         let desc = self.desc()?;
-        let data = self.data.as_ref().ok_or_else(|| Error::new("it was saved without its data"))?;
-        Ok((desc, data.read(desc.bytes())?))
+        Ok((desc, self.span()?.read(desc.bytes())?))
+    }
+
+    /// These elements, in the order in which they are stored.
+    pub fn read_run(&self, elements: Range<usize>) -> Result<(TensorDesc, HostBuffer)> {
+        let whole = self.desc()?;
+        ensure!(elements.end <= whole.elements(), "a {whole} has no elements {elements:?}");
+        let run = TensorDesc::new(whole.dtype(), &[elements.len()])?;
+        let part = self.span()?.part(elements.start.min(elements.end) * run.dtype().size(), 0);
+        Ok((run, part.read(run.bytes())?))
     }
 }
 

@@ -5,9 +5,6 @@ use pulp::{Simd, WithSimd};
 
 /// Numbers that are widened to float64 at a time. Every vector length divides it.
 const CHUNK: usize = 128;
-/// Attention masks hold this or less. They would swamp a mean of the real values.
-/// It is -10,000 as bfloat16 rounds it.
-pub const MASKED: f64 = -9984.0;
 
 /// Sums are in float64. Below, g is a golden value, t the target's, and d is `|t - g|`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,9 +16,6 @@ pub struct Difference {
     pub max_error: f64,
     /// The largest `d - rtol * |g|`, or 0.
     pub max_excess: f64,
-    /// The sum of `|g|` over the values above [`MASKED`], and the number of those that are not 0.
-    pub magnitude: f64,
-    pub unmasked: u64,
     /// The largest of msprobe's `d / |g|`, in which a g of 0 becomes the type's epsilon.
     pub max_relative: f64,
     /// How many of those ratios are below 0.001, and below 0.005.
@@ -68,19 +62,17 @@ impl<F: Real> Runs<'_, F> {
     /// The figures that are worked out in `F`, as msprobe does.
     #[inline(always)]
     fn ratios(&self) -> Difference {
-        let [masked, tight, loose] =
-            [MASKED, 0.001, 0.005].map(|x| F::from(x).unwrap_or(F::zero()));
-        let (mut most, mut counts) = (F::Bits::default(), [0u32; 3]);
+        let [tight, loose] = [0.001, 0.005].map(|x| F::from(x).unwrap_or(F::zero()));
+        let (mut most, mut counts) = (F::Bits::default(), [0u32; 2]);
         for (&g, &t) in self.golden.iter().zip(self.target) {
             let shift = if g == F::zero() { F::epsilon() } else { F::zero() };
             let ratio = (((t + shift) - (g + shift)) / (g + shift)).abs();
             most = most.max(ratio.bits());
             counts[0] += u32::from(ratio < tight);
             counts[1] += u32::from(ratio < loose);
-            counts[2] += u32::from((g > masked) & (g != F::zero()));
         }
-        let ([tight, loose, unmasked], most) = (counts.map(u64::from), F::of_bits(most).into());
-        Difference { max_relative: most, within: [tight, loose], unmasked, ..Default::default() }
+        let (within, most) = (counts.map(u64::from), F::of_bits(most).into());
+        Difference { max_relative: most, within, ..Default::default() }
     }
 }
 
@@ -90,8 +82,8 @@ impl<F: Real> WithSimd for Runs<'_, F> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) -> Difference {
-        let [zero, rtol, masked] = [0.0, self.rtol, MASKED].map(|x| s.splat_f64s(x));
-        let [mut dot, mut gg, mut tt, mut dd, mut error, mut excess, mut magnitude] = [zero; 7];
+        let [zero, rtol] = [0.0, self.rtol].map(|x| s.splat_f64s(x));
+        let [mut dot, mut gg, mut tt, mut dd, mut error, mut excess] = [zero; 6];
         let mut wide = [[0.0; CHUNK]; 2];
         for (golden, target) in self.golden.chunks(CHUNK).zip(self.target.chunks(CHUNK)) {
             for (wide, narrow) in wide.iter_mut().zip([golden, target]) {
@@ -107,8 +99,6 @@ impl<F: Real> WithSimd for Runs<'_, F> {
                 dd = s.mul_add_e_f64s(d, d, dd);
                 error = s.max_f64s(error, d);
                 excess = s.max_f64s(excess, s.sub_f64s(d, s.mul_f64s(rtol, size)));
-                let counted = s.select_f64s(s.greater_than_f64s(g, masked), size, zero);
-                magnitude = s.add_f64s(magnitude, counted);
             }
         }
         Difference {
@@ -118,7 +108,6 @@ impl<F: Real> WithSimd for Runs<'_, F> {
             error_squares: s.reduce_sum_f64s(dd),
             max_error: s.reduce_max_f64s(error),
             max_excess: s.reduce_max_f64s(excess),
-            magnitude: s.reduce_sum_f64s(magnitude),
             ..self.ratios()
         }
     }
@@ -137,8 +126,6 @@ impl Difference {
         self.error_squares += other.error_squares;
         self.max_error = larger(self.max_error, other.max_error);
         self.max_excess = larger(self.max_excess, other.max_excess);
-        self.magnitude += other.magnitude;
-        self.unmasked += other.unmasked;
         self.max_relative = larger(self.max_relative, other.max_relative);
         self.within = [self.within[0] + other.within[0], self.within[1] + other.within[1]];
     }

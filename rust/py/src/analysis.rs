@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use crate::arguments::Object;
 use crate::error::Result;
-use crate::files::path_of;
+use crate::scanned::Scanned;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -68,18 +68,16 @@ pub struct Comparison(Owned);
 impl Comparison {
     #[new]
     fn new(
-        golden: &Object,
-        target: &Object,
+        golden: &Bound<Scanned>,
+        target: &Bound<Scanned>,
         mapping: HashMap<String, String>,
         rtol: Option<f64>,
         atol: Option<f64>,
         report: Option<&Object>,
     ) -> Result<Self> {
-        let paths = [path_of(golden)?, path_of(target)?];
+        let dumps = [golden, target].map(|scanned| scanned.get().take());
         let compare = |progress: &Progress| {
-            let open = |side: usize| Dump::open(&paths[side], &progress.stop);
-            let (golden, target) = rayon::join(|| open(0), || open(1));
-            Owned::try_new(([golden?, target?], mapping), |(dumps, mapping)| {
+            Owned::try_new((dumps, mapping), |(dumps, mapping)| {
                 Compared::new(dumps.each_ref(), mapping, Overrides { rtol, atol }, progress)
             })
         };

@@ -19,6 +19,7 @@ mod memory;
 mod plan;
 mod profile;
 mod runner;
+mod scanned;
 mod stored;
 mod tensor;
 
@@ -42,7 +43,8 @@ mod _native {
         plan::{Plan, Task},
         profile::Profile,
         runner::Runner,
-        stored::{Record, load, read_dump, summarize},
+        scanned::Scanned,
+        stored::{Record, load, summarize},
         tensor::{Tensor, copy, empty, from_dlpack, tensor},
     };
 

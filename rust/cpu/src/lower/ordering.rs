@@ -7,6 +7,9 @@ use ar_kernels::{Element, Number, Walk};
 use super::movement::strides;
 use crate::kernel::CpuKernel;
 
+/// A running sum goes in blocks, so that small terms are not lost in a large total.
+const SUMMED_BLOCK: usize = 1024;
+
 pub(super) fn shape_of(x: &TensorDesc) -> CpuKernel {
     let lengths: Vec<_> = x.shape().iter().map(|&length| length as i64).collect();
     CpuKernel::new(0, move |args| {
@@ -31,10 +34,14 @@ pub(super) fn cumsum(params: &CumSum, x: &TensorDesc) -> Result<CpuKernel> {
         let (xs, out) = (args.input::<T>(), args.output::<T>());
         for (xs, out) in xs.chunks(length * inner).zip(out.chunks_mut(length * inner)) {
             for lane in 0..inner {
-                let mut total = <T as Element>::Wide::ZERO;
-                for at in (lane..xs.len()).step_by(inner) {
-                    total = total.plus(xs[at].to_wide());
-                    out[at] = T::from_wide(total);
+                let zero = <T as Element>::Wide::ZERO;
+                let (mut before, mut block) = (zero, zero);
+                for (count, at) in (lane..xs.len()).step_by(inner).enumerate() {
+                    if count % SUMMED_BLOCK == 0 {
+                        (before, block) = (before.plus(block), zero);
+                    }
+                    block = block.plus(xs[at].to_wide());
+                    out[at] = T::from_wide(before.plus(block));
                 }
             }
         }

@@ -6,29 +6,27 @@ use std::path::Path;
 use ar_core::{Error, Result, ensure};
 
 use super::names::{self, name_of};
-use super::{Entry, GeFacts, Node, Slot};
+use super::{Entry, GeFacts, Node, Slot, table};
 use crate::ge::{self, FileName, Port};
-use crate::stored::Opened;
+use crate::stored::{Opened, read_text};
 
 pub(super) const MAPPING_FILE: &str = "mapping.csv";
+const MAX_MAPPING_BYTES: usize = 256 << 20;
 
 /// The real names of the files that are stored under a hash, because those were too long.
 pub(super) fn real_names(mapping: &Path) -> Result<HashMap<String, String>> {
-    let read = || -> Result<_> {
-        let mut builder = csv::ReaderBuilder::new();
-        let reader =
-            builder.has_headers(false).flexible(true).trim(csv::Trim::All).from_path(mapping);
-        let pair = |fields: csv::Result<csv::StringRecord>| {
-            let fields = fields.map_err(Error::new)?;
-            // The writer quotes nothing, and a name may have commas.
-            let (hash, name) = (&fields[0], fields.iter().skip(1).collect::<Vec<_>>().join(","));
-            let is_hash = hash.bytes().all(|byte| byte.is_ascii_digit());
-            ensure!(is_hash, "a line starts with {hash:?}, expected digits and then a comma");
-            Ok((hash.to_owned(), name.trim_end_matches(',').trim_matches('"').to_owned()))
-        };
-        reader.map_err(Error::new)?.into_records().map(pair).collect()
+    let text = read_text(mapping, MAX_MAPPING_BYTES)?;
+    let first_separator = text.bytes().find(|byte| table::SEPARATORS.contains(byte));
+    let pair = |fields: Result<csv::StringRecord>| {
+        let fields = fields?;
+        // The writer quotes nothing, and a name may have commas.
+        let (hash, name) = (&fields[0], fields.iter().skip(1).collect::<Vec<_>>().join(","));
+        let is_hash = hash.bytes().all(|byte| byte.is_ascii_digit());
+        ensure!(is_hash, "a line starts with {hash:?}, expected digits and then a comma");
+        Ok((hash.to_owned(), name.trim_end_matches(',').trim_matches('"').to_owned()))
     };
-    read().map_err(|cause| Error::io("read", mapping, cause))
+    let pairs = table::rows(&text, first_separator.unwrap_or(b',')).map(pair);
+    pairs.collect::<Result<_>>().map_err(|cause| Error::io("read", mapping, cause))
 }
 
 /// Whether it starts with a length, whose high bytes are zero, and then the header's version field.
@@ -52,7 +50,7 @@ fn entries(ports: Vec<Port>, is_output: bool) -> impl Iterator<Item = Entry> {
     ports.into_iter().enumerate().map(move |(place, Port { arg_index, stored })| {
         let index = if by_argument { arg_index as usize } else { place };
         let name = format!("{}.{index}", if is_output { "output" } else { "input" });
-        Entry { name, slot: Slot::usual(is_output, index), stored }
+        Entry::new(name, Slot::usual(is_output, index), stored)
     })
 }
 
@@ -91,11 +89,7 @@ pub(super) fn read_node(path: &Path, real_name: &str) -> (Node, (u64, u64)) {
         }
         Err(error) => {
             let stored = Err(error.within(format_args!("cannot read {}", path.display())));
-            node.entries.push(Entry {
-                name: "file".to_owned(),
-                slot: Slot::usual(false, 0),
-                stored,
-            });
+            node.entries.push(Entry::new("file".to_owned(), Slot::usual(false, 0), stored));
         }
     }
     let time = parts

@@ -5,10 +5,14 @@
 
 mod ge_folder;
 mod index;
+mod loose;
 mod names;
 mod references;
 mod scan;
+mod steps;
+mod table;
 
+pub use loose::{Array, ArrayFile};
 pub use references::read_resolved;
 
 use std::path::Path;
@@ -19,6 +23,7 @@ use ar_core::device::Side;
 
 use crate::stored::{Span, Stored};
 
+#[derive(Default)]
 pub struct Dump {
     /// By process and then by number.
     pub steps: Vec<Step>,
@@ -27,20 +32,47 @@ pub struct Dump {
     pub problems: Vec<String>,
     /// What a reader should know, though nothing that the folders hold is lost by it.
     pub notes: Vec<String>,
+    /// NumPy's files and safetensors in a folder, for the caller to read and [`Dump::add_arrays`].
+    pub array_files: Vec<ArrayFile>,
 }
 
 /// What the path that was given stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     Steps,
+    #[default]
     OneStep,
     /// The first node this many levels down. Those above it only give it its name.
     OneNode(usize),
 }
 
-pub struct Step {
+#[derive(Clone, Default)]
+pub struct Process {
     /// Its place among the dump's processes, which are in order of device.
-    pub process: usize,
+    pub place: usize,
+    pub device: Option<u64>,
+    /// The folders that set it apart from the others, such as `rank1`, without its process id.
+    pub home: String,
+}
+
+/// What a step's `statistic.csv` can vouch for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Indexed {
+    #[default]
+    No,
+    /// Tensors may be missing from the step because their rows could not be read.
+    Damaged,
+    Yes,
+}
+
+#[derive(Default)]
+pub struct Step {
+    pub process: Process,
+    pub indexed: Indexed,
+    /// Whether its writer saved parameters, so that an operator's missing file is a lost one.
+    pub keeps_params: bool,
+    /// Whether it only gathers the files that are in no tree.
+    pub is_loose: bool,
     pub number: Option<u64>,
     /// What its nodes' names start with: the step, after the process if the dump has several.
     pub label: String,
@@ -131,6 +163,14 @@ pub struct Entry {
     pub name: String,
     pub slot: Slot,
     pub stored: Result<Stored>,
+    /// Whether the index lists a file for it that is not there.
+    pub is_lost: bool,
+}
+
+impl Entry {
+    fn new(name: String, slot: Slot, stored: Result<Stored>) -> Self {
+        Self { name, slot, stored, is_lost: false }
+    }
 }
 
 impl Dump {

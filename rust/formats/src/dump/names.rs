@@ -33,10 +33,13 @@ pub(super) fn side(folder: &str) -> Option<Side> {
         .find_map(|(name, side)| folder.eq_ignore_ascii_case(name).then_some(side))
 }
 
+/// Archives from macOS hold a hidden twin of each file, beside it or in a folder of their own.
+pub(super) fn is_litter(name: &str) -> bool {
+    name.starts_with("._") || name == "__MACOSX" || name == ".DS_Store"
+}
+
 pub(super) fn is_binfile(file: &str) -> bool {
-    // Archives from macOS put a hidden twin beside each file.
-    !file.starts_with("._")
-        && Path::new(file).extension().is_some_and(|x| x.eq_ignore_ascii_case("bin"))
+    Path::new(file).extension().is_some_and(|x| x.eq_ignore_ascii_case("bin"))
 }
 
 pub(super) fn is_array_file(file: &Path) -> bool {

@@ -1,7 +1,8 @@
 //! Walks a folder, and tells steps from operators by what they hold, since any may be renamed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs;
+use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,13 +12,15 @@ use ar_core::{Error, Result, ensure};
 use rayon::prelude::*;
 
 use super::ge_folder::{self, MAPPING_FILE};
-use super::index::Index;
+use super::index::{Index, has_entries};
+use super::loose::{ArrayFile, identity_of};
 use super::names::{self, name_of};
 use super::references::Resolver;
-use super::{Dump, Entry, Level, Node, Slot, Step};
+use super::steps::{Found, arrange};
+use super::{Dump, Entry, Indexed, Level, Node, Slot};
 use crate::ge::FileName;
 use crate::mark;
-use crate::stored::Opened;
+use crate::stored::{Opened, read_text};
 use crate::tree::{FAULT_FILE, INDEX_FILE, PARAMS_FILE};
 
 const MAX_DEPTH: usize = 64;
@@ -39,15 +42,6 @@ impl Listing {
     }
 }
 
-/// A step before the dump's processes are known.
-struct Found {
-    /// The device and the process id, if the names tell them, and the folder above the step.
-    process: ((u64, u64), PathBuf),
-    folder: PathBuf,
-    number: Option<u64>,
-    nodes: Vec<Node>,
-}
-
 struct Scan<'a> {
     root: &'a Path,
     stop: &'a AtomicBool,
@@ -58,16 +52,12 @@ struct Scan<'a> {
     /// Where linked folders lead, so that none is entered twice.
     linked: Mutex<HashSet<PathBuf>>,
     problems: Mutex<Vec<String>>,
-    notes: Mutex<Vec<String>>,
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let read = || {
-        let file = Opened::new(path)?;
-        ensure!(file.whole.len <= MAX_TEXT_BYTES, "it has more than {MAX_TEXT_BYTES} bytes");
-        String::from_utf8(file.read(0, MAX_TEXT_BYTES)?).map_err(Error::new)
-    };
-    read().map_err(|cause| Error::io("read", path, cause))
+fn read_params(path: &Path) -> Result<String> {
+    let text = read_text(path, MAX_TEXT_BYTES)?;
+    let parsed = serde_json::from_str::<serde::de::IgnoredAny>(&text);
+    parsed.map(|_| text).map_err(|cause| Error::io("read", path, cause))
 }
 
 impl Scan<'_> {
@@ -91,6 +81,9 @@ impl Scan<'_> {
             for entry in fs::read_dir(folder)? {
                 let entry = entry?;
                 let (path, kind) = (entry.path(), entry.file_type()?);
+                if names::is_litter(&name_of(&path)) {
+                    continue;
+                }
                 if kind.is_symlink() && !path.exists() && !names::is_binfile(&name_of(&path)) {
                     self.report(Error::io("read", &path, "it is a link that leads nowhere"));
                 } else if kind.is_symlink() && path.is_dir() {
@@ -115,7 +108,7 @@ impl Scan<'_> {
     fn entries_of(&self, file: &Path, name: String, slot: Slot) -> Vec<Entry> {
         let entry = |(record, stored)| {
             let name = if record == 0 { name.clone() } else { format!("{name}#{record}") };
-            Entry { name, slot: Slot { record, ..slot }, stored }
+            Entry::new(name, Slot { record, ..slot }, stored)
         };
         match self.resolver.read(file) {
             Ok(records) => records.into_iter().map(Ok).enumerate().map(entry).collect(),
@@ -128,9 +121,10 @@ impl Scan<'_> {
         let mut node = Node::named(&name_of(folder));
         // If the root is `before` or `after`, that is all of its operator that is wanted.
         let is_above_root = self.root.parent() == Some(folder);
-        node.params = listing.file(PARAMS_FILE).map(|file| read_text(file));
-        node.fault =
-            listing.file(FAULT_FILE).map(|file| read_text(file).unwrap_or_else(|e| e.to_string()));
+        let report = |error: &Error| self.report(error.clone());
+        node.params = listing.file(PARAMS_FILE).map(|file| read_params(file).inspect_err(report));
+        let read_fault = |file| read_text(file, MAX_TEXT_BYTES).unwrap_or_else(|e| e.to_string());
+        node.fault = listing.file(FAULT_FILE).map(PathBuf::as_path).map(read_fault);
         let (sides, others): (Vec<_>, Vec<_>) =
             listing.folders.into_iter().partition(|folder| names::side(&name_of(folder)).is_some());
         for folder in sides.iter().filter(|side| !is_above_root || *side == self.root) {
@@ -188,21 +182,27 @@ impl Scan<'_> {
         index: Option<&Path>,
         prefix: &[String],
     ) {
-        let mut number = names::number(&name_of(folder));
-        if let Some((path, index)) = index.map(|path| (path, Index::read(path))) {
-            let list = if index.is_needed_beside(&nodes) { &self.problems } else { &self.notes };
-            lock(list).extend(index.damage.as_ref().map(Error::to_string));
+        let (mut number, mut indexed) = (names::number(&name_of(folder)), Indexed::No);
+        if let Some((path, mut index)) = index.map(|path| (path, Index::read(path))) {
+            indexed = if index.damage.is_some() { Indexed::Damaged } else { Indexed::Yes };
+            index.damage.take().into_iter().for_each(|damage| self.report(damage));
             number = number.or(index.step);
-            if let missing @ 1.. = index.add_to(&mut nodes, prefix) {
-                lock(&self.notes)
-                    .push(format!("{} lists {missing} files that are not there", path.display()));
+            // Whoever names the index itself asks only for its figures.
+            if let lost @ 1.. = index.add_to(&mut nodes, prefix, path)
+                && path != self.root
+            {
+                let path = path.display();
+                self.report(Error::new(format_args!(
+                    "{path} lists {lost} files that are not there; name it alone for its figures"
+                )));
             }
         }
-        if !nodes.is_empty() {
+        if !nodes.is_empty() || indexed == Indexed::Damaged {
             nodes.sort_by(|a, b| (a.number, &a.folder).cmp(&(b.number, &b.folder)));
-            let above = folder.parent().unwrap_or(folder);
-            let process = (names::process(&name_of(above)).unwrap_or_default(), above.to_owned());
-            lock(&self.steps).push(Found { process, folder: folder.to_owned(), number, nodes });
+            let (folder, above) = (folder.to_owned(), folder.parent().unwrap_or(folder).to_owned());
+            let (device, pid) = names::process(&name_of(&above)).unzip();
+            let pid = pid.unwrap_or(0);
+            lock(&self.steps).push(Found { device, pid, above, folder, number, indexed, nodes });
         }
     }
 
@@ -234,33 +234,24 @@ impl Scan<'_> {
         let mut nodes: Vec<_> = files.par_iter().filter_map(read).collect();
         if !nodes.is_empty() {
             nodes.sort_by(|a, b| (a.1, &a.0.folder).cmp(&(b.1, &b.0.folder)));
-            let (device, is_devices_own) = ge_folder::device_of(folder).unwrap_or_default();
-            let number = names::number(&name_of(folder)).filter(|_| !is_devices_own);
-            let above = folder.parent().filter(|_| number.is_some()).unwrap_or(folder);
-            let (process, nodes) = (
-                ((device, 0), above.to_owned()),
-                nodes.into_iter().map(|(node, _)| node).collect(),
-            );
-            lock(&self.steps).push(Found { process, folder: folder.to_owned(), number, nodes });
+            let (device, is_devices_own) = ge_folder::device_of(folder).unzip();
+            let number = names::number(&name_of(folder)).filter(|_| is_devices_own != Some(true));
+            let above = folder.parent().filter(|_| number.is_some()).unwrap_or(folder).to_owned();
+            let (folder, nodes) = (folder.to_owned(), nodes.into_iter().map(|x| x.0).collect());
+            let found = Found { device, above, folder, number, nodes, ..Found::default() };
+            lock(&self.steps).push(found);
         }
         self.add_loose(files.into_iter());
     }
 
-    /// A tensor that belongs to no operator is the output of one that is named after its file.
-    fn loose_node(&self, file: &Path, name: String) -> Node {
+    fn loose_node(&self, file: &Path, name: String, place: u64) -> Node {
         let entries = self.entries_of(file, name_of(file).into_owned(), Slot::usual(true, 0));
-        Node {
-            type_name: name.clone(),
-            identity: Some(name.clone()),
-            folder: name,
-            entries,
-            ..Node::default()
-        }
+        Node::loose(place, name.clone(), identity_of(&name), entries)
     }
 
-    fn add_alone(&self, nodes: Vec<Node>) {
-        let (folder, process) = (self.root.to_owned(), ((u64::MAX, 0), PathBuf::new()));
-        lock(&self.steps).push(Found { process, folder, number: None, nodes });
+    fn add_alone(&self, node: Node) {
+        let (folder, nodes) = (self.root.to_owned(), vec![node]);
+        lock(&self.steps).push(Found { folder, nodes, ..Found::default() });
     }
 
     fn file(&self) -> Level {
@@ -275,9 +266,9 @@ impl Scan<'_> {
             self.add_step(step, Vec::new(), Some(path), &[]);
             return Level::OneStep;
         } else if start == [0; 4] || FileName::parse(real_name).is_some() {
-            self.add_alone(vec![ge_folder::read_node(path, real_name).0]);
+            self.add_alone(ge_folder::read_node(path, real_name).0);
         } else {
-            self.add_alone(vec![self.loose_node(path, name.into_owned())]);
+            self.add_alone(self.loose_node(path, name.into_owned(), 0));
         }
         Level::OneNode(0)
     }
@@ -320,39 +311,6 @@ impl Scan<'_> {
     }
 }
 
-/// Numbers the processes, and names every node.
-fn arrange(mut found: Vec<Found>, root: &Path) -> Vec<Step> {
-    found.sort_by_cached_key(|Found { process: (ids, above), number, folder, .. }| {
-        (*ids, names::natural_order(above), *number, names::natural_order(folder))
-    });
-    // Steps that were renamed have only their folders to tell them apart.
-    let key =
-        |step: &Found| (step.process.1.clone(), step.number.is_none().then(|| step.folder.clone()));
-    let mut processes = HashMap::new();
-    for step in &found {
-        let next = processes.len();
-        processes.entry(key(step)).or_insert(next);
-    }
-    let in_trees =
-        || found.iter().filter(|step| step.process.0.0 != u64::MAX).map(|step| &step.folder);
-    let shared = in_trees()
-        .next()
-        .and_then(|first| first.ancestors().find(|above| in_trees().all(|f| f.starts_with(above))));
-    let (shared, is_one) = (shared.unwrap_or(root).to_owned(), in_trees().count() == 1);
-    let step = |step: Found| {
-        let label = match step.folder.strip_prefix(&shared) {
-            _ if step.process.0.0 == u64::MAX => String::new(),
-            Ok(below) if !is_one => below.to_string_lossy().into_owned(),
-            _ => step.number.map_or_else(String::new, |number| number.to_string()),
-        };
-        let process = processes[&key(&step)];
-        let Found { number, mut nodes, .. } = step;
-        nodes.par_iter_mut().for_each(|node| node.finish(&label, false));
-        Step { process, number, label, nodes }
-    };
-    found.into_iter().map(step).collect()
-}
-
 pub(super) fn open(path: &Path, stop: &AtomicBool) -> Result<Dump> {
     let failed = |cause| Error::io("read", path, cause);
     let is_folder = path.is_dir();
@@ -362,32 +320,34 @@ pub(super) fn open(path: &Path, stop: &AtomicBool) -> Result<Dump> {
         false => path.symlink_metadata().and_then(|_| std::path::absolute(path)),
     };
     let root = root.map_err(failed)?;
-    let (resolver, steps, loose, linked, problems, notes) = Default::default();
-    let scan = Scan { root: &root, stop, resolver, steps, loose, linked, problems, notes };
+    let (resolver, steps, loose, linked, problems) = Default::default();
+    let scan = Scan { root: &root, stop, resolver, steps, loose, linked, problems };
     let level = if is_folder { scan.folder() } else { scan.file() };
+    let mut dump = Dump { level, problems: take(&mut *lock(&scan.problems)), ..Dump::default() };
+    dump.problems.sort();
+    dump.steps = arrange(take(&mut *lock(&scan.steps)));
 
-    let mut loose = std::mem::take(&mut *lock(&scan.loose));
-    loose.sort();
-    let arrays: Vec<_> = loose.extract_if(.., |file| names::is_array_file(file)).collect();
-    if let Some(first) = arrays.first() {
-        // Beside a dump they are likely its conversions. Among single files they are more of those.
-        let list = if lock(&scan.steps).is_empty() { &scan.problems } else { &scan.notes };
-        lock(list).push(format!(
-            "{} and files of its kind ({} in all) are read only when given singly",
-            first.display(),
-            arrays.len()
-        ));
+    let mut loose = take(&mut *lock(&scan.loose));
+    loose.sort_by_cached_key(|file| names::natural_order(file));
+    let named = |(path, place): (PathBuf, u64)| {
+        let name = path.strip_prefix(&root).unwrap_or(&path).to_string_lossy().into_owned();
+        ArrayFile { path, name, place }
+    };
+    let (arrays, binfiles): (Vec<_>, Vec<_>) =
+        loose.into_iter().zip(0..).map(named).partition(|file| names::is_array_file(&file.path));
+    match arrays.first() {
+        // Beside a dump they are its conversions, or a model's inputs.
+        Some(first) if dump.steps.iter().any(|step| has_entries(&step.nodes)) => {
+            dump.notes.push(format!(
+                "{} and files of its kind ({} in all) are no part of the dump, and were not read",
+                first.path.display(),
+                arrays.len()
+            ));
+        }
+        _ => dump.array_files = arrays,
     }
-    let name =
-        |file: &Path| file.strip_prefix(&root).unwrap_or(file).to_string_lossy().into_owned();
-    if !loose.is_empty() {
-        scan.add_alone(loose.par_iter().map(|file| scan.loose_node(file, name(file))).collect());
-    }
+    let read = |file: ArrayFile| scan.loose_node(&file.path, file.name, file.place);
+    dump.add_loose(binfiles.into_par_iter().map(read).collect());
     ensure!(!stop.load(Ordering::Relaxed), "stopped");
-    let [problems, notes] = [&scan.problems, &scan.notes].map(|list| {
-        lock(list).sort();
-        std::mem::take(&mut *lock(list))
-    });
-    let steps = arrange(std::mem::take(&mut *lock(&scan.steps)), &root);
-    Ok(Dump { steps, level, problems, notes })
+    Ok(dump)
 }
