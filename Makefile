@@ -48,7 +48,7 @@ lint: build
 
 test: lint sim
 	cargo test --locked
-	cargo test --locked --lib --package ar-cpu --package ar-runtime --features shuttle schedules
+	cargo test --locked --lib --package ar-cpu --package ar-observe --features shuttle schedules
 	$(BIN)/pytest
 
 bench: build sim

@@ -11,7 +11,7 @@ from pathlib import Path
 import ascend_runner as ar
 from common import Row, best_seconds
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import simulator
 from tiny_models import write_model
 

@@ -76,7 +76,7 @@ def dump_ours(root):
 
 def dump_probe(root):
     """The same operators' files, and the same index, with no graph to run."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
     from probe import Probe
 
     x = np.random.default_rng(0).random(ELEMENTS, "float32")

@@ -4,6 +4,7 @@ Set MINIMALLOC to the folder of google/minimalloc's "challenging" CSV files.
 """
 
 import csv
+import itertools
 import os
 import random
 import time
@@ -63,7 +64,7 @@ def hard_cases(folder):
 
 
 def atb_plan(plan):
-    """ATB's block solver on the plan's tensors, with our padding: its size, and their offsets.
+    """ATB's block solver on the plan's tensors, with our padding: its size, and the tensors.
 
     A tensor takes the first free block that holds it, whole. It is freed after its last reader,
     unless a side stream reads it or nothing does.
@@ -79,7 +80,7 @@ def atb_plan(plan):
     events = [(x["born"], 0, n) for n, x in enumerate(tensors)]
     freed = [(n, x["readers"]) for n, x in enumerate(tensors) if x["readers"]]
     events += [(by[-1][0], 1, n) for n, by in freed if not any(stream for _, stream in by)]
-    blocks, offsets, peak = [], [], 0
+    blocks, peak = [], 0
     for _, is_end, number in sorted(events):
         if is_end:
             next(block for block in blocks if block[1] == number)[1] = None
@@ -91,8 +92,23 @@ def atb_plan(plan):
         if free is None:
             blocks.append(free := [size, None])
         free[1], peak = number, max(peak, sum(block[0] for block in blocks))
-        offsets.append(sum(block[0] for block in blocks[: blocks.index(free)]))
-    return peak, offsets
+        tensors[number]["offset"] = sum(block[0] for block in blocks[: blocks.index(free)])
+    return peak, tensors
+
+
+def has_race(plan, tensors):
+    """Whether a tensor takes another's memory while a use of that one may still be running."""
+    earlier, last = [], {}
+    for index, task in enumerate(plan.tasks):
+        direct = {*task.waits, last.get(task.stream)} - {None}
+        earlier.append(direct.union(*(earlier[x] for x in direct)))
+        last[task.stream] = index
+    return any(
+        old["offset"] < new["offset"] + new["size"]
+        and new["offset"] < old["offset"] + old["size"]
+        and not {old["born"], *(index for index, _ in old["readers"])} <= earlier[new["born"]]
+        for old, new in itertools.combinations(tensors, 2)
+    )
 
 
 def random_plan(rng):
@@ -104,7 +120,7 @@ def random_plan(rng):
             rows = ar.ops.broadcast_to(a[:1], 1 << rng.randint(4, 14))
             values.append(rows + b[:1] if rng.random() < 0.6 else -a)
     g.output("y", sum(value[:1] for value in values[-8:]))
-    return ar.Runner(g).setup()
+    return ar.Runner(g, optimize=False).setup()
 
 
 def model_plans():
@@ -127,7 +143,7 @@ def measure():
     plans = [random_plan(rng) for _ in range(GRAPHS)]
     solved = zip(plans, map(atb_plan, plans), strict=True)
     ratios = [
-        plan.intermediate_size / size for plan, (size, at) in solved if plan._accepts_offsets(at)
+        plan.intermediate_size / size for plan, (size, at) in solved if not has_race(plan, at)
     ]
     yield Row(
         f"Intermediates of {GRAPHS} graphs on 2 to 4 streams",

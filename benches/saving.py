@@ -26,7 +26,7 @@ def write_files(writer, size, count, root):
     names = [f"{FOLDER}/outtensor{index}.bin" for index in range(count)]
     paths = [str(data / name) for name in names]
     if writer == "probe":
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
         from probe import Probe
 
         save, targets = Probe(root).saver(array, dtype_code=0), names

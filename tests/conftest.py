@@ -20,28 +20,12 @@ settings.load_profile("seeded")
 
 os.environ["ASCEND_HOME_PATH"] = str(simulator.ROOT)
 
-# Where the order of streams matters, the simulator runs under several seeds.
-SEEDED = {
-    "test_aicpu",
-    "test_copy",
-    "test_python_operator",
-    "test_tiled",
-    "test_dynamic",
-    "test_runner",
-    "test_streams",
-    "test_variables",
-    "test_tensors",
-    "test_dump",
-    "test_watching",
-}
-NPU_ONLY = {"test_npu_launch", "test_npu_faults"}
-
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        module = metafunc.module.__name__
-        seeds = [1, 2, 3] if module in SEEDED | NPU_ONLY else [1]
-        params = seeds if module in NPU_ONLY else [None, *seeds]
+        has = metafunc.definition.get_closest_marker
+        seeds = [1, 2, 3] if has("interleaved") else [1]
+        params = seeds if has("npu_only") else [None, *seeds]
         ids = [f"sim{seed}" if seed else "cpu" for seed in params]
         metafunc.parametrize("device", params, ids=ids, indirect=True)
 
@@ -71,7 +55,7 @@ def rng():
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
     """The C kernels of kernels.c."""
-    source = Path(__file__).with_name("kernels.c").read_text()
+    source = (Path(__file__).parent / "support/kernels.c").read_text()
     return compile_c(source, tmp_path_factory.mktemp("kernels ü") / "kernels.so")
 
 

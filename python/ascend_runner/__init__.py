@@ -1,6 +1,22 @@
 """Run operator graphs for Huawei Ascend NPUs, and find the operator that went wrong."""
 
 from . import memory, ops
+from ._dumps.binfile import Statistics, StoredTensor, load, save, to_format
+from ._dumps.compare import ComparedTensor, Comparison, compare
+from ._dumps.convert import convert
+from ._dumps.read import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
+from ._dumps.watch import (
+    FlightRecorder,
+    Incident,
+    Watch,
+    dump_faults,
+    flight_recorder,
+    watch_overflow,
+)
+from ._dumps.write import Dump, dump
+from ._frontends.onnx import from_onnx
+from ._graph.graph import Graph
+from ._graph.value import Value
 from ._native import VERSION as __version__
 from ._native import (
     Binding,
@@ -14,9 +30,11 @@ from ._native import (
     from_dlpack,
     tensor,
 )
-from .binfile import Statistics, StoredTensor, load, save, to_format
-from .comparison import ComparedTensor, Comparison, compare
-from .conversion import convert
+from ._replay import Replay, ReplayedOperator, ReplayedTensor, replay
+from ._replay.reproducer import Reproducer
+from ._run.doctor import Diagnosis, doctor
+from ._run.profile import Profile, TaskRecord, profile
+from ._run.runner import Node, Runner, Stats
 from .custom import (
     AICpuKernel,
     AtMost,
@@ -29,18 +47,7 @@ from .custom import (
     copy,
     include_dir,
 )
-from .diagnosis import Diagnosis, doctor
-from .dumping import Dump, dump
-from .graph import Graph
 from .models import Decoder, Generation, generate
-from .onnx_import import from_onnx
-from .profiling import Profile, TaskRecord, profile
-from .replaying import Replay, ReplayedOperator, ReplayedTensor, replay
-from .reproducer import Reproducer
-from .runner import Node, Runner, Stats
-from .stored_dump import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
-from .value import Value
-from .watching import FlightRecorder, Incident, Watch, dump_faults, flight_recorder, watch_overflow
 
 __all__ = [
     "AICpuKernel",

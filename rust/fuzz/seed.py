@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
 from foreign import binfile, ge_file, reference
 
 X = np.arange(6, dtype="float16").reshape(2, 3)

@@ -6,7 +6,7 @@ import click
 
 import ascend_runner as ar
 
-from ..reports.text import printable
+from .._dumps.reports.text import printable
 from . import dumps, running
 from .group import INTERRUPTED, NOT_DONE, commands
 from .streams import Streams

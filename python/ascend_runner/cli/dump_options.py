@@ -9,8 +9,8 @@ import click
 
 import ascend_runner as ar
 
-from ..dumping import CONTENTS, FORMATS, PORTS, WHENS
-from ..reports.text import printable
+from .._dumps.reports.text import printable
+from .._dumps.write import CONTENTS, FORMATS, PORTS, WHENS
 from .group import FAULT_FOUND
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -12,9 +12,9 @@ import click
 import ascend_runner as ar
 
 from .. import _native
-from ..output_files import check_apart, check_suffix
-from ..reports import files, text
-from ..scratch import Scratch
+from .._dumps.output_files import check_apart, check_suffix
+from .._dumps.reports import files, text
+from .._dumps.scratch import Scratch
 from .group import FAULT_FOUND, NOT_DONE, commands
 
 _TOLD = 20

@@ -10,11 +10,15 @@ import click
 
 import ascend_runner as ar
 
-from ..onnx_import import read_model
-from ..output_files import check_apart
-from ..tensor_files import check_output, located, read_inputs, write_outputs
+from .._dumps.output_files import check_apart
+from .._dumps.tensor_files import check_output, located, read_inputs, write_outputs
+from .._frontends.onnx import read_model
 from .dump_options import dump_as_asked, dump_options
 from .group import FAULT_FOUND, NOT_DONE, commands
+
+_optimize_option = click.option(
+    "--optimize/--no-optimize", default=True, help="Fold and fuse, or run the graph as written."
+)
 
 
 @commands.command()
@@ -28,6 +32,7 @@ from .group import FAULT_FOUND, NOT_DONE, commands
     show_default=True,
 )
 @click.option("--device", default="cpu", show_default=True)
+@_optimize_option
 @click.option("--capture/--no-capture", default=True, help="Replay recorded launches on an NPU.")
 @click.option(
     "--reuse-executors/--no-reuse-executors", default=True, help="Keep aclnn executors on an NPU."
@@ -100,6 +105,7 @@ def _check_dims(names: list[str], given: dict[str, int]) -> None:
 )
 @_dim_option
 @click.option("--device", default="cpu", show_default=True)
+@_optimize_option
 @dump_options
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace for Perfetto.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -109,6 +115,7 @@ def run(
     output: Path | None,
     dim: dict[str, int],
     device: str,
+    optimize: bool,
     profile: str | None,
     as_json: bool,
     **options: Any,
@@ -125,7 +132,10 @@ def run(
     check_apart([output, profile], [model, *data_files, *files])
     if output is not None:
         check_output(output, graph._output_names)
-    arrays, runner = read_inputs(inputs, graph.inputs, dim), ar.Runner(graph, device)
+    arrays, runner = (
+        read_inputs(inputs, graph.inputs, dim),
+        ar.Runner(graph, device, optimize=optimize),
+    )
     with (
         dump_as_asked(options) as dumped,
         nullcontext() if profile is None else ar.profile(profile) as profiled,
@@ -160,9 +170,15 @@ def _lengths(names: list[str], given: dict[str, int]) -> dict[str, int]:
 @click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
 @_dim_option
 @click.option("--device", default="cpu", show_default=True)
+@_optimize_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def plan(
-    model: str, inputs: tuple[str, ...], dim: dict[str, int], device: str, as_json: bool
+    model: str,
+    inputs: tuple[str, ...],
+    dim: dict[str, int],
+    device: str,
+    optimize: bool,
+    as_json: bool,
 ) -> None:
     """Show the tasks, memory and host synchronisations of MODEL, and run nothing.
 
@@ -174,17 +190,19 @@ def plan(
         raise click.UsageError("input files go with an ONNX model")
     if not is_onnx:
         tokens = _lengths(["tokens"], dim)["tokens"]
-        planned = ar.Decoder(model, device=device).plan(tokens)
+        planned = ar.Decoder(model, device=device, optimize=optimize).plan(tokens)
     elif inputs:
         graph = ar.from_onnx(model)
         _check_dims(_dim_names(graph), dim)
-        planned = ar.Runner(graph, device).setup(read_inputs(inputs, graph.inputs, dim))
+        planned = ar.Runner(graph, device, optimize=optimize).setup(
+            read_inputs(inputs, graph.inputs, dim)
+        )
     else:
         graph = ar.from_onnx(model)
         declared: dict[str, Any] = {name: value.shape for name, value in graph.inputs.items()}
         lengths = _lengths(_dim_names(graph), dim)
         shapes = {name: [lengths.get(x, x) for x in shape] for name, shape in declared.items()}
-        planned = ar.Runner(graph, device).setup(shapes)
+        planned = ar.Runner(graph, device, optimize=optimize).setup(shapes)
     if not as_json:
         click.echo(planned.explain())
         return

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -19,14 +19,23 @@ from .._native import Error
 from ._lengths import NeedsLength, Unknown, stand_ins
 from .specs import AtMost, Port, TensorSpec
 
-if TYPE_CHECKING:
-    from .base import CustomOperator
-
 # The dtype, the logical axes and the format.
 Signature: TypeAlias = tuple[DType, tuple[Any, ...], str]
 
 _PACKAGE = str(Path(__file__).parents[1])
 _CACHED_REQUESTS = 64
+
+
+class _Hooked(Protocol):
+    """What is called of a `CustomOperator`."""
+
+    def infer(self, inputs: list[Any], **attributes: Any) -> TensorSpec | Sequence[TensorSpec]: ...
+    def _output_ports(self) -> list[Port]: ...
+    def _check_data_dependent(self, outputs: Sequence[TensorSpec]) -> None: ...
+    def _request(
+        self, hooks: Hooks, device: str, inputs: list[Any], outputs: list[TensorSpec], attrs: str
+    ) -> object: ...
+    def _execute(self, *arguments: Any) -> None: ...
 
 
 def describe(error: BaseException) -> tuple[str, bool]:
@@ -98,7 +107,7 @@ class Hooks:
 
     def __init__(
         self,
-        operator: CustomOperator,
+        operator: _Hooked,
         present: tuple[bool, ...],
         requests: dict[object, object],
         example: list[TensorSpec] | None = None,
@@ -107,7 +116,7 @@ class Hooks:
         share. `example` is real inputs, to stand in for dynamic ones while the graph is built.
         """
         # The collector cannot see through the engine, so graphs, runners and runs own the operator.
-        self.operator = cast("CustomOperator", weakref.proxy(operator))
+        self.operator: _Hooked = weakref.proxy(operator)
         self.present, self._requests, self._example = present, requests, example
         self._deferred: list[str] | None = None
 

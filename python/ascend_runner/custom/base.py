@@ -11,10 +11,10 @@ import numpy as np
 
 from .. import _native
 from .._arrays import as_contiguous, to_json
+from .._graph.graph import Graph, locate
+from .._graph.value import Value
 from .._native import Error, Tensor, UnsupportedError
-from ..graph import Graph, caller
-from ..runner import Runner
-from ..value import Value
+from .._run.runner import Runner
 from ._hooks import Hooks
 from .specs import Port, TensorSpec, as_ports, check_name
 
@@ -108,7 +108,7 @@ class CustomOperator(_native.Callable):
     def _call(
         self, *given: object, device: str | None = None, out: Any = None, **attrs: Any
     ) -> Any:
-        name, line = self._type_name(), "{}:{}".format(*caller())
+        name = self._type_name()
         graph = next((x.graph for x in given if isinstance(x, Value)), None)
         try:
             if graph is None:
@@ -119,8 +119,7 @@ class CustomOperator(_native.Callable):
                 results = self._add_to(graph, self._match(given), _as_json(attrs))
                 return results[0] if len(results) == 1 else tuple(results)
         except Error as error:
-            if line not in str(error):
-                error.args = (f"{name} ({line}): {error}",)
+            locate(error, name)
             raise
         plan = runner.setup(inputs)
         names, targets = list(plan.outputs), out if isinstance(out, tuple | list) else [out]

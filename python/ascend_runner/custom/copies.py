@@ -3,9 +3,9 @@
 from typing import Any
 
 from .. import _native
+from .._graph.value import Value
 from .._native import Error
 from ..ops._operands import as_value, graph_of, operator
-from ..value import Value
 
 
 @operator

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from .._arrays import Array, as_contiguous, as_dtype
 from .._native import Binding, Error, Plan, Tensor, UnsupportedError, empty, tensor
-from ..runner import Runner
+from .._run.runner import Runner
 from . import llama
 from .config import Config
 from .files import ModelFiles

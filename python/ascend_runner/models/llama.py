@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import ops
 from .._arrays import DType
-from ..graph import Graph
-from ..value import Value
+from .._graph.graph import Graph
+from .._graph.value import Value
 from .config import Config
 from .weights import Weights
 

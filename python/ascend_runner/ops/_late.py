@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._arrays import DType
+from .._graph.value import Value
 from .._native import Error, UnsupportedError
-from ..value import Value
 from ._operands import apply, value_of
 
 Length: TypeAlias = int | Value
@@ -52,9 +52,15 @@ def as_parameter(value: Value) -> Value:
 
 
 def apply_late(
-    op: str, x: Value, dims: Sequence[object], dtypes: Sequence[DType] = (), /, **params: Any
+    op: str,
+    inputs: Value | list[Value],
+    dims: Sequence[object],
+    dtypes: Sequence[DType] = (),
+    /,
+    **params: Any,
 ) -> list[Value]:
-    """Add a node of `x` whose parameters hold values. Each output has `dims`, as far as known."""
+    """Add a node whose parameters may hold values. Each output has `dims`, as far as known."""
+    x, *others = inputs if isinstance(inputs, list) else [inputs]
     late: dict[str, Value] = {}
 
     def set_aside(place: str, param: object) -> object:
@@ -70,4 +76,4 @@ def apply_late(
     params = {name: set_aside(f"/{name}", param) for name, param in params.items()}
     known = [int(dim) if isinstance(dim, int | np.integer) and dim >= 0 else None for dim in dims]
     declared = [(dtype, known) for dtype in dtypes or [value_of(x).dtype]]
-    return x.graph._apply(op, [x], late, declared, **params)
+    return x.graph._apply(op, [x, *others], late, declared if late else (), **params)

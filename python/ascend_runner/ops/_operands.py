@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arrays import BOOL, DType, as_contiguous, is_bfloat16
+from .._graph.graph import Graph, locate
+from .._graph.value import Value
 from .._native import Error, UnsupportedError
-from ..graph import Graph, caller
-from ..value import Value
 
 Operand: TypeAlias = Value | ArrayLike
 Axes: TypeAlias = int | Sequence[int]
@@ -27,10 +27,7 @@ def operator(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return function(*args, **kwargs)
         except Error as error:
-            line = "{}:{}".format(*caller())
-            if line in str(error):
-                raise
-            raise type(error)(f"{function.__name__} ({line}): {error}") from None
+            raise locate(error, function.__name__) from None
 
     return named
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._arrays import BOOL, as_dtype, is_float
+from .._graph.value import Value
 from .._native import Error, UnsupportedError
-from ..value import Value
 from ._operands import Operand, apply, cast, graph_of, operator, promote, promote_for, value_of
 
 # What NumPy's arithmetic means for bool.

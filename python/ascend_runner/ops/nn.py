@@ -3,8 +3,8 @@
 import numpy as np
 
 from .._arrays import BOOL
+from .._graph.value import Value
 from .._native import Error
-from ..value import Value
 from ._operands import Operand, apply, apply_many, operator, promote_for
 from .elementwise import astype
 from .shapes import expand_dims, squeeze

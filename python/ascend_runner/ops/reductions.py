@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._arrays import BOOL, DType, is_float
-from ..value import Value
+from .._graph.value import Value
 from ._late import apply_late, static_length, unknown
 from ._operands import Axes, apply, cast, operator, value_of
 

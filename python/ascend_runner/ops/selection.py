@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 
 from .._arrays import BOOL, INT64, is_float
+from .._graph.graph import Graph
+from .._graph.value import Value
 from .._native import Error
-from ..graph import Graph
-from ..value import Value
 from . import elementwise as each
 from . import reductions
 from ._late import Length, apply_late, as_parameter
@@ -24,10 +24,9 @@ def positions(graph: Graph, count: Length) -> Value:
 
 
 def guarded(length: Length, holds: bool | Value, expected: str) -> Length:
-    """`length`, if `holds`. If only a run can tell, an index out of range is what stops it."""
+    """`length`, if `holds`. If only a run can tell, it is the run that fails."""
     if isinstance(holds, Value):
-        with holds.graph.scope(f"Expected {expected}"):
-            return length + take([0], each.where(holds, 0, 1))
+        return apply("Require", length, holds, expected=expected)
     if not holds:
         raise Error(f"expected {expected}")
     return length

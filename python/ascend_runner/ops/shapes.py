@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import INT64
+from .._graph.value import Value
 from .._native import Error, UnsupportedError
-from ..value import Value
 from ._late import Length, apply_late, has_values, static_length, unknown
 from ._operands import Axes, Operand, apply, as_value, cast, graph_of, operator, promote, value_of
 
@@ -21,15 +21,15 @@ def axis_index(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
-def _reshaped(op: str, x: Value, shape: Dims) -> Value:
+def reshaped(op: str, x: Value, shape: Dims, **params: bool) -> Value:
     if isinstance(shape, list | tuple) and any(dim is None for dim in shape):
         raise Error(f"given the shape {shape}; for a length that only setup can tell, give -1")
     is_one = shape.ndim == 0 if isinstance(shape, Value) else np.isscalar(shape)
     dims: Any = [shape] if is_one else shape
     if not has_values(dims):
-        return apply(op, x, shape=dims)
+        return apply(op, x, shape=dims, **params)
     declared = [None] * static_length(dims) if isinstance(dims, Value) else dims
-    return apply_late(op, x, declared, shape=dims)[0]
+    return apply_late(op, x, declared, shape=dims, **params)[0]
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Value]:
@@ -64,7 +64,7 @@ def length_of(x: Value, axis: int) -> Length:
 @operator
 def reshape(x: Value, shape: Dims) -> Value:
     """`shape` may hold the names of dynamic dimensions, integer values, and one -1."""
-    return _reshaped("Reshape", x, shape)
+    return reshaped("Reshape", x, shape)
 
 
 @operator
@@ -100,7 +100,7 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
 
 @operator
 def broadcast_to(x: Value, shape: Dims) -> Value:
-    return _reshaped("BroadcastTo", x, shape)
+    return reshaped("BroadcastTo", x, shape)
 
 
 @operator

@@ -1,6 +1,6 @@
 """Operators that update variables in place. Later operators, and later runs, see the update."""
 
-from ..value import Value
+from .._graph.value import Value
 from ._operands import Operand, apply, apply_many, as_value, operator, value_of
 from .shapes import broadcast_to, index_value
 

@@ -13,6 +13,8 @@ pub enum Descriptor {
     Tensor(View),
     Scalar(Number),
     Ints(Vec<i64>),
+    /// The list owns them.
+    Tensors(Vec<Handle>),
 }
 
 /// # Safety
@@ -62,14 +64,19 @@ pub unsafe extern "C" fn aclCreateTensor(
         if lists.iter().flatten().any(|&n| n < 0) || offset < 0 || lists[1].len() != lists[0].len()
         {
             return Err(invalid("lengths, strides and the offset must be given, and not negative"));
-        } else if format != ACL_FORMAT_ND {
-            return Err(invalid("only ND is simulated"));
         }
         let [dims, strides, storage] =
             lists.map(|list| list.into_iter().map(|n| n as usize).collect::<Vec<_>>());
         let (kind, storage) = (Kind::from_code(dtype)?, storage.iter().product());
-        let view =
-            View { address: data as usize, kind, dims, strides, offset: offset as usize, storage };
+        let view = View {
+            address: data as usize,
+            kind,
+            dims,
+            strides,
+            offset: offset as usize,
+            storage,
+            format: ar_core::Format(format),
+        };
         let last = view
             .dims
             .iter()
@@ -100,6 +107,27 @@ pub unsafe extern "C" fn aclCreateScalar(value: *mut c_void, dtype: aclDataType)
 pub unsafe extern "C" fn aclCreateIntArray(values: *const i64, count: u64) -> *mut aclIntArray {
     // SAFETY: the caller passes an array of that length.
     describe("aclCreateIntArray", || Ok(Descriptor::Ints(unsafe { numbers(values, count) })))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclCreateTensorList(
+    tensors: *const *const aclTensor,
+    count: u64,
+) -> *mut aclTensorList {
+    // SAFETY: the caller passes an array of that length, and a pointer is as long as an `i64`.
+    let handles = unsafe { numbers(tensors.cast(), count) }.into_iter().map(|x| x as Handle);
+    describe("aclCreateTensorList", || Ok(Descriptor::Tensors(handles.collect())))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclDestroyTensorList(list: *const aclTensorList) -> aclnnStatus {
+    release("aclDestroyTensorList", |sim| match sim.descriptors.remove(&(list as Handle)) {
+        Some(Descriptor::Tensors(members)) => members.iter().try_for_each(|x| {
+            sim.descriptors.remove(x).map(drop).ok_or_else(|| stale("descriptor"))
+        }),
+        None if list.is_null() => Ok(()),
+        _ => Err(stale("descriptor")),
+    })
 }
 
 macro_rules! destructors {

@@ -41,7 +41,7 @@ impl Kernel {
         // A real kernel may write all of its workspace, and the padding of its outputs.
         let scratch =
             self.spans[operands.tensors.len()..].iter().map(|span| (span.on_host(), span.len));
-        let outputs = operators::outputs(self.operator, operands.tensors.len());
+        let outputs = operands.outputs();
         let padding = operands.tensors[outputs].iter().map(|view| {
             (
                 (view.address + view.storage_bytes()) as *mut u8,
@@ -60,29 +60,51 @@ impl Sim {
     fn plan(&mut self, operator: Operator, arguments: &[Argument]) -> Outcome<(usize, Handle)> {
         self.context()?;
         let (mut operands, mut tensors) = (Operands::default(), Vec::new());
-        for argument in arguments {
-            let handle = match *argument {
-                Argument::Tensor(raw) => raw as Handle,
+        for (&argument, kind) in arguments.iter().zip(operator.params()) {
+            let handle = match argument {
+                Argument::InList(raw) => raw as Handle,
                 Argument::Scalar(raw) => raw as Handle,
                 Argument::IntArray(raw) => raw as Handle,
-                plain => {
-                    operands.add_plain(plain);
-                    continue;
+                other => {
+                    operands.add_plain(other);
+                    let Some(raw) = other.tensor() else { continue };
+                    raw as Handle
                 }
             };
-            match (argument, self.descriptors.get(&handle).cloned()) {
+            let members = match (argument, self.descriptors.get(&handle).cloned()) {
+                _ if handle == 0
+                    && matches!(kind, ParamKind::OptionalIn | ParamKind::OptionalOut) =>
+                {
+                    vec![]
+                }
                 _ if handle == 0 => {
                     return Err(refuse(ACLNN_ERR_PARAM_NULLPTR, "an operand is null"));
                 }
-                (Argument::Tensor(_), Some(Descriptor::Tensor(view))) => {
-                    operands.tensors.push(view);
-                    tensors.push(handle);
-                }
+                (Argument::InList(_), Some(Descriptor::Tensors(members))) => members,
                 (Argument::Scalar(_), Some(Descriptor::Scalar(value))) => {
-                    operands.scalars.push(value)
+                    operands.scalars.push(value);
+                    continue;
                 }
-                (Argument::IntArray(_), Some(Descriptor::Ints(values))) => operands.list = values,
+                (Argument::IntArray(_), Some(Descriptor::Ints(values))) => {
+                    operands.lists.push(values);
+                    continue;
+                }
+                _ if argument.tensor().is_some() => vec![handle],
                 _ => return Err(stale("descriptor")),
+            };
+            for member in members {
+                let Some(Descriptor::Tensor(view)) = self.descriptors.get(&member) else {
+                    return Err(stale("descriptor"));
+                };
+                if !operator.takes_format(view.format) {
+                    return Err(refuse(
+                        ACLNN_ERR_PARAM_INVALID,
+                        format!("it does not take {}", view.format),
+                    ));
+                }
+                operands.written.push(kind.is_written());
+                operands.tensors.push(view.clone());
+                tensors.push(member);
             }
         }
         let workspace_size = operators::check(operator, &operands)
@@ -162,11 +184,11 @@ fn second_phase(
 }
 
 macro_rules! export_phases {
-    ($($name:ident($($param:ident: $kind:ident),+);)+) => {$(
+    ($($name:ident($($param:ident: $kind:ident),+) for $dtypes:tt $(in [$($format:ident),+])?;)+) => {$(
         const _: () = {
             #[unsafe(export_name = concat!("aclnn", stringify!($name), "GetWorkspaceSize"))]
             unsafe extern "C" fn first(
-                $($param: param_type!($kind),)+ size: *mut u64, executor: *mut *mut aclOpExecutor,
+                $($param: c_types::$kind,)+ size: *mut u64, executor: *mut *mut aclOpExecutor,
             ) -> aclnnStatus {
                 call(Operator::$name.signature().name, |sim| {
                     let (bytes, handle) = sim.plan(Operator::$name, &[$(Argument::$kind($param)),+])?;

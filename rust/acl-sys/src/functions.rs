@@ -51,6 +51,8 @@ macro_rules! with_functions {
                 aclCreateIntArray(value: *const i64, size: u64) -> *mut aclIntArray;
                 aclDestroyTensor(tensor: *const aclTensor) -> aclnnStatus;
                 aclDestroyScalar(scalar: *const aclScalar) -> aclnnStatus;
+                aclCreateTensorList(value: *const *const aclTensor, size: u64) -> *mut aclTensorList;
+                aclDestroyTensorList(array: *const aclTensorList) -> aclnnStatus;
                 aclDestroyIntArray(array: *const aclIntArray) -> aclnnStatus;
                 aclDestroyAclOpExecutor(executor: *mut aclOpExecutor) -> aclnnStatus;
             }

@@ -10,7 +10,7 @@ mod types;
 
 pub use functions::{Functions, SIGNATURES};
 pub use loader::{Library, Missing, Problem};
-pub use operators::{Argument, Operator, Phases, SecondPhase};
+pub use operators::{Argument, Operator, ParamKind, Phases, SecondPhase, c_types, dtypes};
 pub use types::*;
 
 /// A declaration as text, for checking against the vendor's.

@@ -2,113 +2,161 @@
 
 use std::ffi::c_void;
 
+use ar_core::Format;
+
 use crate::functions::function_at;
 use crate::*;
 
-/// Calls `$then!` with each operator and the leading parameters of its first phase.
+/// The types that operators' pages list for their data, on Atlas A2.
+pub mod dtypes {
+    pub use ar_core::DType::{self, *};
+
+    pub const NARROW_FLOATS: [DType; 3] = [F16, BF16, F32];
+    pub const NUMBERS: [DType; 9] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64];
+    pub const USUAL: [DType; 10] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool];
+    pub const EVERY_TYPE: [DType; 13] =
+        [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool, U16, U32, U64];
+}
+
+/// Calls `$then!` with a row for each operator: the leading parameters of its first phase, the
+/// types of its data, and after `in` any formats that it takes besides ND.
+///
 /// Every first phase ends with `workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor`.
 #[macro_export]
 macro_rules! with_operators {
     ($then:ident) => {
         $then! {
-            Abs(input: Tensor, out: Tensor);
-            Add(input: Tensor, other: Tensor, alpha: Scalar, out: Tensor);
-            Addmm(input: Tensor, mat1: Tensor, mat2: Tensor, beta: Scalar, alpha: Scalar, out: Tensor, cubeMathType: Int8);
-            Amax(input: Tensor, dim: IntArray, keepDim: Bool, out: Tensor);
-            Amin(input: Tensor, dim: IntArray, keepDim: Bool, out: Tensor);
-            Arange(start: Scalar, end: Scalar, step: Scalar, out: Tensor);
-            ArgMax(input: Tensor, dim: Int, keepdim: Bool, out: Tensor);
+            Abs(input: In, out: Out) for USUAL;
+            Add(input: In, other: In, alpha: Scalar, out: Out) for USUAL;
+            Addmm(input: In, mat1: In, mat2: In, beta: Scalar, alpha: Scalar, out: Out, cubeMathType: Int8) for NARROW_FLOATS;
+            Amax(input: In, dim: IntArray, keepDim: Bool, out: Out) for USUAL;
+            Amin(input: In, dim: IntArray, keepDim: Bool, out: Out) for USUAL;
+            Arange(start: Scalar, end: Scalar, step: Scalar, out: Out) for [F16, BF16, F32, F64, I32, I64];
+            ArgMax(input: In, dim: Int, keepdim: Bool, out: Out) for NUMBERS;
             // hicann/ops-math: math/arg_min/docs/aclnnArgMin.md
-            ArgMin(input: Tensor, dim: Int, keepdim: Bool, out: Tensor);
-            Cast(input: Tensor, dtype: DataType, out: Tensor);
+            ArgMin(input: In, dim: Int, keepdim: Bool, out: Out) for NUMBERS;
+            Cast(input: In, dtype: DataType, out: Out) for EVERY_TYPE;
+            // hicann/ops-math: conversion/concat_d/docs/aclnnCat.md
+            Cat(tensors: InList, dim: Int, out: Out) for USUAL;
             // hicann/ops-math: math/ceil/docs/aclnnCeil&aclnnInplaceCeil.md
-            Ceil(input: Tensor, out: Tensor);
-            Clamp(input: Tensor, clipValueMin: Scalar, clipValueMax: Scalar, out: Tensor);
-            Cos(input: Tensor, out: Tensor);
-            Cumsum(input: Tensor, dim: Int, dtype: DataType, out: Tensor);
-            Div(input: Tensor, other: Tensor, out: Tensor);
-            EqTensor(input: Tensor, other: Tensor, out: Tensor);
-            Erf(input: Tensor, out: Tensor);
-            Exp(input: Tensor, out: Tensor);
+            Ceil(input: In, out: Out) for USUAL;
+            Clamp(input: In, clipValueMin: Scalar, clipValueMax: Scalar, out: Out) for NUMBERS;
+            Cos(input: In, out: Out) for USUAL;
+            Cumsum(input: In, dim: Int, dtype: DataType, out: Out) for NUMBERS;
+            Div(input: In, other: In, out: Out) for USUAL;
+            EqTensor(input: In, other: In, out: Out) for USUAL;
+            Erf(input: In, out: Out) for [F16, F32, F64];
+            Exp(input: In, out: Out) for USUAL;
             // hicann/ops-nn: index/reverse_v2/docs/aclnnFlip.md
-            Flip(input: Tensor, dims: IntArray, out: Tensor);
+            Flip(input: In, dims: IntArray, out: Out) for USUAL;
             // hicann/ops-math: math/floor/docs/aclnnFloor&aclnnInplaceFloor.md
-            Floor(input: Tensor, out: Tensor);
+            Floor(input: In, out: Out) for USUAL;
             // hicann/ops-math: math/floor_div/docs/aclnnFloorDivide&aclnnInplaceFloorDivide.md
-            FloorDivide(input: Tensor, other: Tensor, out: Tensor);
-            Gather(input: Tensor, dim: Int, index: Tensor, out: Tensor);
-            GatherV2(input: Tensor, dim: Int, index: Tensor, out: Tensor);
-            GeTensor(input: Tensor, other: Tensor, out: Tensor);
-            GeluV2(x: Tensor, approximate: Int, y: Tensor);
-            GtTensor(input: Tensor, other: Tensor, out: Tensor);
-            InplaceCopy(selfRef: Tensor, src: Tensor);
-            InplaceFillScalar(selfRef: Tensor, value: Scalar);
-            InplaceIndexCopy(selfRef: Tensor, dim: Int, index: Tensor, source: Tensor);
-            InplaceMaskedFillScalar(selfRef: Tensor, mask: Tensor, value: Scalar);
-            LayerNorm(input: Tensor, normalizedShape: IntArray, weightOptional: Tensor, biasOptional: Tensor, eps: Double, out: Tensor, meanOutOptional: Tensor, rstdOutOptional: Tensor);
-            LeTensor(input: Tensor, other: Tensor, out: Tensor);
-            Log(input: Tensor, out: Tensor);
-            LogicalAnd(input: Tensor, other: Tensor, out: Tensor);
-            LogicalNot(input: Tensor, out: Tensor);
-            LogicalOr(input: Tensor, other: Tensor, out: Tensor);
-            LtTensor(input: Tensor, other: Tensor, out: Tensor);
-            Matmul(input: Tensor, mat2: Tensor, out: Tensor, cubeMathType: Int8);
-            Maximum(input: Tensor, other: Tensor, out: Tensor);
-            Mean(input: Tensor, dim: IntArray, keepDim: Bool, dtype: DataType, out: Tensor);
-            Minimum(input: Tensor, other: Tensor, out: Tensor);
-            Mul(input: Tensor, other: Tensor, out: Tensor);
-            Muls(input: Tensor, other: Scalar, out: Tensor);
-            NeTensor(input: Tensor, other: Tensor, out: Tensor);
-            Neg(input: Tensor, out: Tensor);
-            PowTensorTensor(input: Tensor, exponent: Tensor, out: Tensor);
+            FloorDivide(input: In, other: In, out: Out) for USUAL;
+            Gather(input: In, dim: Int, index: In, out: Out) for USUAL;
+            GatherV2(input: In, dim: Int, index: In, out: Out) for USUAL;
+            GeTensor(input: In, other: In, out: Out) for USUAL;
+            GeluV2(x: In, approximate: Int, y: Out) for NARROW_FLOATS;
+            GtTensor(input: In, other: In, out: Out) for USUAL;
+            InplaceCopy(selfRef: InOut, src: In) for USUAL;
+            InplaceFillScalar(selfRef: InOut, value: Scalar) for USUAL;
+            InplaceIndexCopy(selfRef: InOut, dim: Int, index: In, source: In) for USUAL;
+            InplaceMaskedFillScalar(selfRef: InOut, mask: In, value: Scalar) for [F16, BF16, F32, I8, I32, I64, Bool];
+            LayerNorm(input: In, normalizedShape: IntArray, weightOptional: OptionalIn, biasOptional: OptionalIn, eps: Double, out: Out, meanOutOptional: OptionalOut, rstdOutOptional: OptionalOut) for NARROW_FLOATS;
+            LeTensor(input: In, other: In, out: Out) for USUAL;
+            Log(input: In, out: Out) for USUAL;
+            LogicalAnd(input: In, other: In, out: Out) for USUAL;
+            LogicalNot(input: In, out: Out) for USUAL;
+            LogicalOr(input: In, other: In, out: Out) for USUAL;
+            LtTensor(input: In, other: In, out: Out) for USUAL;
+            Matmul(input: In, mat2: In, out: Out, cubeMathType: Int8) for NARROW_FLOATS;
+            Maximum(input: In, other: In, out: Out) for USUAL;
+            Mean(input: In, dim: IntArray, keepDim: Bool, dtype: DataType, out: Out) for USUAL;
+            Minimum(input: In, other: In, out: Out) for USUAL;
+            Mul(input: In, other: In, out: Out) for USUAL;
+            Muls(input: In, other: Scalar, out: Out) for USUAL;
+            NeTensor(input: In, other: In, out: Out) for USUAL;
+            Neg(input: In, out: Out) for [F16, BF16, F32, F64, I8, I32, I64];
+            PowTensorTensor(input: In, exponent: In, out: Out) for USUAL;
             // hicann/ops-math: math/reduce_prod/docs/aclnnProdDim.md
-            ProdDim(input: Tensor, dim: Int, keepDim: Bool, dtype: DataType, out: Tensor);
-            ReduceSum(input: Tensor, dims: IntArray, keepDims: Bool, dtype: DataType, out: Tensor);
-            Relu(input: Tensor, out: Tensor);
+            ProdDim(input: In, dim: Int, keepDim: Bool, dtype: DataType, out: Out) for USUAL;
+            ReduceSum(input: In, dims: IntArray, keepDims: Bool, dtype: DataType, out: Out) for USUAL;
+            Relu(input: In, out: Out) for [F16, BF16, F32, I8, I32, I64];
             // hicann/ops-math: math/floor_mod/docs/aclnnRemainderTensorTensor&aclnnInplaceRemainderTensorTensor.md
-            RemainderTensorTensor(input: Tensor, other: Tensor, out: Tensor);
-            RmsNorm(x: Tensor, gamma: Tensor, epsilon: Double, yOut: Tensor, rstdOut: Tensor);
-            RotaryPositionEmbedding(x: Tensor, cos: Tensor, sin: Tensor, mode: Int, out: Tensor);
+            RemainderTensorTensor(input: In, other: In, out: Out) for [F16, BF16, F32, F64, I32, I64];
+            RmsNorm(x: In, gamma: In, epsilon: Double, yOut: Out, rstdOut: Out) for NARROW_FLOATS;
+            RotaryPositionEmbedding(x: In, cos: In, sin: In, mode: Int, out: Out) for NARROW_FLOATS;
             // hicann/ops-math: math/round/docs/aclnnRound&aclnnInplaceRound.md
-            Round(input: Tensor, out: Tensor);
-            Rsqrt(input: Tensor, out: Tensor);
-            SWhere(condition: Tensor, input: Tensor, other: Tensor, out: Tensor);
-            Scatter(input: Tensor, dim: Int, index: Tensor, src: Tensor, reduce: Int, out: Tensor);
-            Sigmoid(input: Tensor, out: Tensor);
-            Silu(input: Tensor, out: Tensor);
-            Sin(input: Tensor, out: Tensor);
-            Softmax(input: Tensor, dim: Int, out: Tensor);
-            Sqrt(input: Tensor, out: Tensor);
-            Sub(input: Tensor, other: Tensor, alpha: Scalar, out: Tensor);
-            Tanh(input: Tensor, out: Tensor);
-            Topk(input: Tensor, k: Int, dim: Int, largest: Bool, sorted: Bool, valuesOut: Tensor, indicesOut: Tensor);
+            Round(input: In, out: Out) for USUAL;
+            Rsqrt(input: In, out: Out) for USUAL;
+            SWhere(condition: In, input: In, other: In, out: Out) for USUAL;
+            Scatter(input: In, dim: Int, index: In, src: In, reduce: Int, out: Out) for USUAL;
+            Sigmoid(input: In, out: Out) for USUAL;
+            Silu(input: In, out: Out) for NARROW_FLOATS;
+            Sin(input: In, out: Out) for USUAL;
+            Softmax(input: In, dim: Int, out: Out) for USUAL;
+            Sqrt(input: In, out: Out) for USUAL;
+            Sub(input: In, other: In, alpha: Scalar, out: Out) for USUAL;
+            Tanh(input: In, out: Out) for NARROW_FLOATS;
+            Topk(input: In, k: Int, dim: Int, largest: Bool, sorted: Bool, valuesOut: Out, indicesOut: Out) for NUMBERS;
         }
     };
 }
 
-/// The C type behind each kind of parameter.
-#[macro_export]
-macro_rules! param_type {
-    (Tensor) => { *mut $crate::aclTensor };
-    (Scalar) => { *mut $crate::aclScalar };
-    (IntArray) => { *mut $crate::aclIntArray };
-    (DataType) => { $crate::aclDataType };
-    (Int) => { i64 };
-    (Int8) => { i8 };
-    (Bool) => { bool };
-    (Double) => { f64 };
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:ident: $c_type:ty;)+) => {
+        /// What a parameter is, and for a tensor whether the operator reads or writes it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ParamKind {
+            $($(#[$doc])* $kind,)+
+        }
+
+        /// The C type behind each kind of parameter.
+        pub mod c_types {
+            use crate::*;
+
+            $(pub type $kind = $c_type;)+
+        }
+
+        #[derive(Clone, Copy, Debug)]
+        pub enum Argument {
+            $($kind(c_types::$kind),)+
+        }
+    };
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Argument {
-    Tensor(param_type!(Tensor)),
-    Scalar(param_type!(Scalar)),
-    IntArray(param_type!(IntArray)),
-    DataType(param_type!(DataType)),
-    Int(param_type!(Int)),
-    Int8(param_type!(Int8)),
-    Bool(param_type!(Bool)),
-    Double(param_type!(Double)),
+kinds! {
+    In: *mut aclTensor;
+    Out: *mut aclTensor;
+    InOut: *mut aclTensor;
+    /// It may be null.
+    OptionalIn: *mut aclTensor;
+    OptionalOut: *mut aclTensor;
+    InList: *mut aclTensorList;
+    Scalar: *mut aclScalar;
+    IntArray: *mut aclIntArray;
+    DataType: aclDataType;
+    Int: i64;
+    Int8: i8;
+    Bool: bool;
+    Double: f64;
+}
+
+impl ParamKind {
+    pub fn is_written(self) -> bool {
+        matches!(self, Self::Out | Self::InOut | Self::OptionalOut)
+    }
+}
+
+impl Argument {
+    /// The descriptor, if it is one tensor. An optional one may be null.
+    pub fn tensor(self) -> Option<*mut aclTensor> {
+        match self {
+            Self::In(raw) | Self::Out(raw) | Self::InOut(raw) => Some(raw),
+            Self::OptionalIn(raw) | Self::OptionalOut(raw) => Some(raw),
+            _ => None,
+        }
+    }
 }
 
 pub type SecondPhase =
@@ -137,7 +185,7 @@ impl Phases {
 }
 
 macro_rules! declare {
-    ($($name:ident($($param:ident: $kind:ident),+);)+) => {
+    ($($name:ident($($param:ident: $kind:ident),+) for $dtypes:tt $(in [$($format:ident),+])?;)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Operator {
             $($name,)+
@@ -149,6 +197,19 @@ macro_rules! declare {
             /// The second phase's symbol, such as `aclnnAdd`.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$name => concat!("aclnn", stringify!($name)),)+ }
+            }
+
+            pub fn params(self) -> &'static [ParamKind] {
+                match self { $(Self::$name => &[$(ParamKind::$kind),+],)+ }
+            }
+
+            pub fn takes_dtype(self, dtype: dtypes::DType) -> bool {
+                use dtypes::*;
+                match self { $(Self::$name => $dtypes.contains(&dtype),)+ }
+            }
+
+            pub fn takes_format(self, format: Format) -> bool {
+                match self { $(Self::$name => [Format::ND $($(, Format::$format)+)?].contains(&format),)+ }
             }
 
             /// The first phase, without its last two parameters.
@@ -178,7 +239,7 @@ macro_rules! declare {
                 match (self.operator, arguments) {
                     $((Operator::$name, &[$(Argument::$kind($param)),+]) => {
                         type First = unsafe extern "C" fn(
-                            $(param_type!($kind),)+ *mut u64, *mut *mut aclOpExecutor,
+                            $(c_types::$kind,)+ *mut u64, *mut *mut aclOpExecutor,
                         ) -> aclnnStatus;
                         // SAFETY: `first` is this operator's, and the caller vouches for the rest.
                         unsafe { function_at::<First>(self.first as _)($($param,)+ size, executor) }

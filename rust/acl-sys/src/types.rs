@@ -27,7 +27,7 @@ macro_rules! opaque {
     )+};
 }
 
-opaque!(aclTensor aclScalar aclIntArray aclOpExecutor aclrtExceptionInfo aclrtLaunchKernelCfg);
+opaque!(aclTensor aclTensorList aclScalar aclIntArray aclOpExecutor aclrtExceptionInfo aclrtLaunchKernelCfg);
 
 #[repr(C)]
 pub struct aclrtBinaryLoadOption {

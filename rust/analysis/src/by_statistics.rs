@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::number::Number;
 use crate::summary::{Tally, elements};
-use crate::tiles::Source;
+use crate::tiles::Readable;
 use crate::tolerance::{Overrides, Tolerance};
 use crate::verdict::{Judgement, Verdict, short};
 use crate::{Progress, scale};
@@ -30,7 +30,7 @@ fn figures_of(stored: &Stored, progress: &Progress) -> Result<Option<Figures>> {
         return Ok(stored.figures);
     }
     // As in the files that it is compared with, padding counts.
-    Ok(Tally::of(&Source::as_stored(stored)?, progress)?
+    Ok(Tally::of(&Readable::as_stored(stored)?, progress)?
         .statistics
         .figures()
         .map(|(figures, _)| figures))

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::divergence::{self, Findings, worst_error};
 use crate::pairing::{self, Both, NodePair, Pairing, either};
+use crate::rewritten::are_fused_differently;
 use crate::shapes::labels_are_ignored;
 use crate::summary::elements;
 use crate::verdict::{Judgement, Verdict, as_number, judge};
@@ -57,6 +58,12 @@ struct Counts {
     differs: usize,
     unpaired: usize,
     unchecked: usize,
+    #[serde(skip_serializing_if = "is_zero")]
+    fused: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 #[derive(Serialize)]
@@ -86,6 +93,7 @@ impl FromIterator<Verdict> for Counts {
                 Verdict::Match => &mut counts.matching,
                 Verdict::Differs => &mut counts.differs,
                 Verdict::Unpaired => &mut counts.unpaired,
+                Verdict::Fused => &mut counts.fused,
                 Verdict::Unchecked => &mut counts.unchecked,
             } += 1;
         }
@@ -145,6 +153,7 @@ fn lost_params(pair: &NodePair) -> Option<String> {
     let is_lost = pair.steps[side]?.keeps_params
         && nodes.iter().all(|node| node.kind == Kind::Operator)
         && nodes[0].type_name == nodes[1].type_name
+        && !are_fused_differently(pair.nodes)
         && nodes[side].entries.iter().any(has_data);
     is_lost.then(|| {
         format!("{} lacks its op_param.json in the {} dump", nodes[side].path, SIDES[side])
@@ -168,7 +177,13 @@ impl<'a> Comparison<'a> {
         let work = |&(node, entries): &(usize, _)| {
             judge_row(&pairing.nodes[node], entries, overrides, progress)
         };
-        let judgements = once_each(&pairing.tensors, progress, key, work);
+        let mut judgements = once_each(&pairing.tensors, progress, key, work);
+        for &row in &pairing.optimised_away {
+            if !judgements[row].unreadable {
+                judgements[row] =
+                    Judgement::because(Verdict::Fused, "it is optimised away in the other dump");
+            }
+        }
         progress.advance(0).map(|()| Self { dumps, pairing, judgements })
     }
 
@@ -214,6 +229,7 @@ impl<'a> Comparison<'a> {
                     Verdict::Match
                 }
                 None if has(&Verdict::Match) && !has(&Verdict::Unchecked) => Verdict::Match,
+                None if has(&Verdict::Fused) && !has(&Verdict::Unchecked) => Verdict::Fused,
                 None => Verdict::Unchecked,
             };
             let (op, kind, error) =

@@ -9,6 +9,7 @@ mod metrics;
 mod number;
 mod pairing;
 mod processes;
+mod rewritten;
 mod scale;
 mod shapes;
 pub mod summary;

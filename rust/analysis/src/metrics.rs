@@ -5,7 +5,7 @@ use ar_kernels::difference::Difference;
 
 use crate::Progress;
 use crate::scale::{self, Sample};
-use crate::tiles::{self, Source};
+use crate::tiles::{self, Readable};
 use crate::values::{Wide, is_narrow, large_integer, parts, widen};
 
 /// Numbers that are widened at a time, which then stay in the first-level cache.
@@ -190,8 +190,8 @@ impl Metrics {
 
     /// Both are complex, or neither is.
     pub fn between(
-        golden: &Source,
-        target: &Source,
+        golden: &Readable,
+        target: &Readable,
         rtol: f64,
         progress: &Progress,
     ) -> Result<Self> {

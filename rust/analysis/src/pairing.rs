@@ -10,6 +10,7 @@ use ar_formats::stored::Element;
 
 use crate::align::{by_occurrence, in_order, merged};
 use crate::processes;
+use crate::rewritten::*;
 use crate::values::widened;
 
 /// The golden one and the target's. At least one is there.
@@ -36,6 +37,8 @@ pub(crate) struct NodePair<'a> {
 pub(crate) struct Pairing<'a> {
     pub nodes: Vec<NodePair<'a>>,
     pub tensors: Vec<(usize, Both<'a, Entry>)>,
+    /// The tensors that the other side lacks only because its graph was optimised.
+    pub optimised_away: HashSet<usize>,
 }
 
 pub(crate) fn either<'a, T>([golden, target]: Both<'a, T>) -> &'a T {
@@ -140,8 +143,8 @@ impl<'a> Pairer<'a> {
         let target: Vec<_> =
             target.iter().copied().enumerate().filter(|&(at, _)| partners[at].is_none()).collect();
         let golden_types: Vec<_> =
-            golden.iter().map(|(_, node)| self.translated(&node.type_name)).collect();
-        let target_types: Vec<_> = target.iter().map(|(_, node)| node.type_name.as_str()).collect();
+            golden.iter().map(|(_, node)| self.translated(written_type(node))).collect();
+        let target_types: Vec<_> = target.iter().map(|(_, node)| written_type(node)).collect();
         let is_same_place = |i: usize, j: usize| golden[i].1.number == target[j].1.number;
         let params = |node: &'a Node| {
             node.params.as_ref().and_then(|text| text.as_ref().ok()).map(|text| text.trim())
@@ -166,21 +169,37 @@ impl<'a> Pairer<'a> {
     }
 
     /// Returns whether any of them, or anything below them, is an operator that both sides have.
-    fn add_siblings(&mut self, [golden, target]: [&'a [Node]; 2], parent: Option<usize>) -> bool {
+    fn add_siblings(&mut self, siblings: [&'a [Node]; 2], parent: Option<usize>) -> bool {
+        let scopes = parent.map_or([None; 2], |parent| self.pairing.nodes[parent].nodes);
+        let is_remade = are_imported_differently(scopes);
+        let is_gone = |side: usize, node: &Node| is_remade || lacks(scopes[1 - side], node);
+        let (golden, target) = (siblings[0].iter(), siblings[1]);
         let golden: Vec<_> =
-            golden.iter().filter(|node| !self.taken.contains(&ptr::from_ref(*node))).collect();
-        let is_free = |node: &&Node| !self.forced.contains_key(&ptr::from_ref(*node));
-        let places: Vec<_> = (0..target.len()).filter(|&at| is_free(&&target[at])).collect();
+            golden.filter(|node| !self.taken.contains(&ptr::from_ref(*node))).collect();
+        let is_free =
+            |node: &Node| !self.forced.contains_key(&ptr::from_ref(node)) && !is_gone(1, node);
+        let places: Vec<_> = (0..target.len()).filter(|&at| is_free(&target[at])).collect();
+        let kept: Vec<_> = (0..golden.len()).filter(|&at| !is_gone(0, golden[at])).collect();
+        let found = self.partners(
+            &Vec::from_iter(kept.iter().map(|&at| golden[at])),
+            &Vec::from_iter(places.iter().map(|&at| &target[at])),
+        );
         let mut partners = vec![None; target.len()];
-        let found =
-            self.partners(&golden, &places.iter().map(|&at| &target[at]).collect::<Vec<_>>());
-        places.into_iter().zip(found).for_each(|(at, partner)| partners[at] = partner);
+        places
+            .into_iter()
+            .zip(found)
+            .for_each(|(at, found)| partners[at] = found.map(|at| kept[at]));
         let is_one_sided = golden.is_empty() || target.is_empty();
         let mut has_pair = false;
         for (g, t) in merged(golden.len(), &partners) {
             let t = t.map(|at| &target[at]);
             let forced = t.and_then(|node| self.forced.get(&ptr::from_ref(node)).copied());
-            has_pair |= self.add_node([forced.or(g.map(|at| golden[at])), t], parent, is_one_sided);
+            let (nodes, first) =
+                ([forced.or(g.map(|at| golden[at])), t], self.pairing.tensors.len());
+            has_pair |= self.add_node(nodes, parent, is_one_sided);
+            if (0..2).any(|side| nodes[1 - side].is_none() && is_gone(side, either(nodes))) {
+                self.pairing.optimised_away.extend(first..self.pairing.tensors.len());
+            }
         }
         has_pair
     }
@@ -231,9 +250,27 @@ impl<'a> Pairer<'a> {
                 .filter(|entry| entry.slot.is_output == are_outputs)
                 .collect()
         });
-        let last = |entries: &[&Entry]| entries.last().map(|entry| entry.slot.index);
+        let absent = nodes.map(|node| absent_ports(node, are_outputs));
+        let last = |side: usize, entries: &[&Entry]| {
+            entries.last().map(|entry| entry.slot.index).max(absent[side].last().copied())
+        };
         let is_scope = nodes.iter().all(|node| node.is_some_and(|node| node.kind == Kind::Scope));
-        let partners = if is_scope && last(&golden) != last(&target) {
+        let is_fused = are_fused_differently(nodes);
+        let is_remade = !are_outputs && may_be_imported_differently(nodes);
+        let partners = if is_fused && !are_outputs {
+            vec![None; target.len()]
+        } else if is_remade {
+            let [ours, theirs] =
+                [&golden, &target].map(|all| Vec::from_iter(all.iter().map(|&x| Look::of(x))));
+            let keys = |side: usize, entries: &[&'a Entry]| {
+                Vec::from_iter(
+                    entries.iter().map(|x| weight_key(x).map(|key| (key, x.slot.side)).ok_or(side)),
+                )
+            };
+            in_order(&keys(0, &golden), &keys(1, &target), |i, j| {
+                0.1 + ours[i].likeness(&theirs[j])
+            })
+        } else if is_scope && last(0, &golden) != last(1, &target) {
             // An inserted operator may bring a weight, and so move its scopes' later ports.
             let [ours, theirs] = [&golden, &target]
                 .map(|entries| entries.iter().map(|&entry| Look::of(entry)).collect::<Vec<_>>());
@@ -259,9 +296,17 @@ impl<'a> Pairer<'a> {
         };
         let (tensors, pairs) = (&mut self.pairing.tensors, merged(golden.len(), &partners));
         let start = tensors.len();
-        tensors.extend(
-            pairs.into_iter().map(|(g, t)| (own, [g.map(|at| golden[at]), t.map(|at| target[at])])),
-        );
+        for (g, t) in pairs {
+            let entries = [g.map(|at| golden[at]), t.map(|at| target[at])];
+            let is_absent =
+                |side: usize| absent[side].binary_search(&either(entries).slot.index).is_ok();
+            if (0..2)
+                .any(|side| entries[side].is_none() && (is_fused || is_remade || is_absent(side)))
+            {
+                self.pairing.optimised_away.insert(tensors.len());
+            }
+            tensors.push((own, entries));
+        }
         start..tensors.len()
     }
 
@@ -302,7 +347,7 @@ impl<'a> Pairer<'a> {
 fn names_of(node: &Node) -> impl Iterator<Item = &str> {
     let tails = node.path.match_indices('/').map(|(at, _)| &node.path[at + 1..]);
     let own = [node.identity.as_deref(), node.ge.as_ref().map(|ge| ge.name.as_str())];
-    [&*node.path, &*node.type_name].into_iter().chain(own.into_iter().flatten()).chain(tails)
+    [&*node.path, written_type(node)].into_iter().chain(own.into_iter().flatten()).chain(tails)
 }
 
 fn given_node(dump: &Dump) -> Option<&Node> {

@@ -4,7 +4,7 @@ use ar_core::{Format, Shape};
 use ar_formats::stored::Stored;
 
 use crate::summary::elements;
-use crate::tiles::Source;
+use crate::tiles::Readable;
 
 /// How a plain format's axes are ordered so that channels come second, as in the blocked ones.
 fn channels_second(stored: &Stored) -> Option<&'static [usize]> {
@@ -23,7 +23,7 @@ fn as_matrix(stored: &Stored) -> Option<[usize; 2]> {
 }
 
 /// Both tensors in one logical shape, or `None` if there is none that suits both.
-pub(crate) fn in_common_shape<'a>(pair: [&'a Stored; 2]) -> Option<[Source<'a>; 2]> {
+pub(crate) fn in_common_shape<'a>(pair: [&'a Stored; 2]) -> Option<[Readable<'a>; 2]> {
     // ND says nothing about the order of its axes, so it is not one to convert to.
     let names_axes =
         pair[0].format != pair[1].format && pair.iter().all(|x| x.format != Format::ND);
@@ -31,10 +31,10 @@ pub(crate) fn in_common_shape<'a>(pair: [&'a Stored; 2]) -> Option<[Source<'a>; 
         |stored: &'a Stored, shape: Option<&[usize]>, reorder: bool| match channels_second(stored)
             .filter(|_| reorder)
         {
-            Some(order) => Source::of(stored, None)
-                .and_then(|x| Ok(Source { layout: x.layout.permuted(order)?, ..x }))
+            Some(order) => Readable::of(stored, None)
+                .and_then(|x| Ok(Readable { layout: x.layout.permuted(order)?, ..x }))
                 .ok(),
-            None => Source::of(
+            None => Readable::of(
                 stored,
                 stored.logical.as_deref().filter(|_| !stored.format.is_plain()).or(shape),
             )
@@ -54,7 +54,8 @@ pub(crate) fn in_common_shape<'a>(pair: [&'a Stored; 2]) -> Option<[Source<'a>; 
         })
     });
     let is_alike = (pair[0].format, pair[0].dims) == (pair[1].format, pair[1].dims);
-    let as_stored = || Some([Source::as_stored(pair[0]).ok()?, Source::as_stored(pair[1]).ok()?]);
+    let as_stored =
+        || Some([Readable::as_stored(pair[0]).ok()?, Readable::as_stored(pair[1]).ok()?]);
     converted.or_else(|| (is_alike && !(0..2).all(|side| knows(&side))).then(as_stored)?)
 }
 

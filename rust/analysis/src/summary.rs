@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::Progress;
 use crate::number::Number;
-use crate::tiles::{self, Source, Tile, unravel};
+use crate::tiles::{self, Readable, Tile, unravel};
 use crate::values::{parts, widened};
 use crate::work::{Identity, once_each};
 
@@ -55,7 +55,7 @@ impl Tally {
         tally
     }
 
-    pub fn of(source: &Source, progress: &Progress) -> Result<Self> {
+    pub fn of(source: &Readable, progress: &Progress) -> Result<Self> {
         let merge = |a: Self, b: Self| Self {
             statistics: a.statistics.merge(b.statistics),
             nans: a.nans + b.nans,
@@ -82,8 +82,8 @@ impl Summary {
         let (Element::Known(dtype), Some(_)) = (stored.element, &stored.data) else {
             return Ok(Self::of_figures(stored.figures));
         };
-        let unblocked = stored.logical.and_then(|_| Source::of(stored, None).ok());
-        let source = unblocked.map_or_else(|| Source::as_stored(stored), Ok)?;
+        let unblocked = stored.logical.and_then(|_| Readable::of(stored, None).ok());
+        let source = unblocked.map_or_else(|| Readable::as_stored(stored), Ok)?;
         let tally = Tally::of(&source, progress)?;
         let (figures, exact) = tally.statistics.figures().unzip();
         let mut summary = Self::of_figures(figures);

@@ -17,12 +17,12 @@ const BOX_TILE: usize = 1 << 18;
 
 /// A tensor's bytes, and where each logical element is among them.
 #[derive(Clone)]
-pub(crate) struct Source<'a> {
+pub(crate) struct Readable<'a> {
     pub data: &'a Span,
     pub layout: Layout,
 }
 
-impl<'a> Source<'a> {
+impl<'a> Readable<'a> {
     /// With its format undone, for that logical shape or else for the best known.
     pub fn of(stored: &'a Stored, shape: Option<&[usize]>) -> Result<Self> {
         let (data, own) = (Self::as_stored(stored)?.data, stored.unblocked_shape());
@@ -103,7 +103,7 @@ fn tile_extent(layouts: &[Layout], limit: usize) -> Shape {
 /// Folds `visit` of each tile, in an order that does not depend on the threads. The sources have
 /// one logical shape, and `visit` gets the tile's row-major bytes from each.
 pub(crate) fn fold<const N: usize, T: Default + Send>(
-    sources: [&Source; N],
+    sources: [&Readable; N],
     progress: &Progress,
     visit: impl Fn(&Tile, [&[u8]; N]) -> T + Sync,
     merge: impl Fn(T, T) -> T,
@@ -115,7 +115,7 @@ pub(crate) fn fold<const N: usize, T: Default + Send>(
         return Ok(T::default());
     }
     let is_flat = sources.iter().all(|source| source.layout.is_row_major());
-    let layout = |source: &&Source| match is_flat {
+    let layout = |source: &&Readable| match is_flat {
         true => Layout::of(&TensorDesc::new(source.dtype(), &[count])?, None),
         false => Ok(source.layout.clone()),
     };
@@ -176,7 +176,7 @@ pub fn read_logical(
     shape: Option<&[usize]>,
     progress: &Progress,
 ) -> Result<(TensorDesc, HostBuffer)> {
-    let source = Source::of(stored, shape)?;
+    let source = Readable::of(stored, shape)?;
     let (desc, item) = (*source.layout.logical(), source.dtype().size());
     let mut bytes = HostBuffer::zeroed(desc.bytes())?;
     let whole = Mutex::new(&mut *bytes);

@@ -9,7 +9,7 @@ use crate::by_statistics::{FromStatistics, by_statistics};
 use crate::metrics::{self, Metrics};
 use crate::number::Number;
 use crate::shapes::{in_common_shape, named_axes_disagree, shapes_may_agree};
-use crate::tiles::{Source, unravel};
+use crate::tiles::{Readable, unravel};
 use crate::tolerance::{Overrides, Tolerance};
 use crate::values::{is_exact, parts};
 
@@ -19,6 +19,8 @@ pub enum Verdict {
     Match,
     Differs,
     Unpaired,
+    /// The other side has no such tensor, because its graph was optimised.
+    Fused,
     #[default]
     Unchecked,
 }
@@ -83,7 +85,7 @@ impl Judgement {
 
 fn no_common_shape([golden, target]: [&Stored; 2]) -> Judgement {
     let is_understood =
-        |stored: &&Stored| stored.format == Format::FRACTAL_Z || Source::of(stored, None).is_ok();
+        |stored: &&Stored| stored.format == Format::FRACTAL_Z || Readable::of(stored, None).is_ok();
     match [golden, target]
         .into_iter()
         .find(|stored| golden.format != target.format && !is_understood(stored))
@@ -100,7 +102,7 @@ fn shapes_differ([golden, target]: [&Stored; 2]) -> Judgement {
 }
 
 fn by_data(
-    [golden, target]: &[Source; 2],
+    [golden, target]: &[Readable; 2],
     overrides: Overrides,
     progress: &Progress,
 ) -> Result<Judgement> {
@@ -181,7 +183,7 @@ fn by_bytes(pair: [&Stored; 2], progress: &Progress) -> Result<Judgement> {
             format_args!("cannot convert between {golden} and {target}"),
         ));
     }
-    let sources = [Source::as_stored(golden)?, Source::as_stored(target)?];
+    let sources = [Readable::as_stored(golden)?, Readable::as_stored(target)?];
     let sizes = [0, 1].map(|side| sources[side].data.len);
     if golden.dims != target.dims {
         return Ok(shapes_differ(pair));

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::program::Program;
 use crate::task::{CustomTask, Results};
-use crate::{Error, HostBuffer, Memory, Op, Result, TensorDesc};
+use crate::{Error, HostBuffer, Memory, Op, Result, Signature, TensorDesc};
 
 pub trait Device: Send + Sync {
     /// As users write it: `cpu`, `npu:0`.
@@ -58,8 +58,23 @@ pub trait Device: Send + Sync {
     /// `source` is this device's and long enough, and nothing is writing to it.
     unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()>;
 
+    /// Whether it has kernels of its own for the operator, on this chip. Patterns are fused only
+    /// into operators that it has. At setup it is asked again, and a composite is expanded if not.
+    fn supports(&self, op: &Op, inputs: &[Signature]) -> bool;
+
+    /// Whatever it wants to keep of the constant that is the operator's `prepacked_input`, with
+    /// the bytes that this may come to. It is asked once for each runner.
+    fn prepare(
+        &self,
+        _op: &Op,
+        _desc: &TensorDesc,
+        _data: &Arc<HostBuffer>,
+    ) -> Option<(Prepared, usize)> {
+        None
+    }
+
     /// The tasks (at least one) that compute a node whose operands have passed its checks.
-    fn lower(&self, op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering>;
+    fn lower(&self, node: &Lowerable) -> Result<Lowering>;
 
     /// Joins a program with its tasks' kernels, which came from [`Device::lower`].
     fn load(
@@ -68,6 +83,18 @@ pub trait Device: Send + Sync {
         kernels: Vec<Kernel>,
         shortcuts: Shortcuts,
     ) -> Result<Arc<dyn Executable>>;
+}
+
+/// A weight as a device has prepared it. Only that device looks inside.
+pub type Prepared = Arc<dyn Any + Send + Sync>;
+
+/// An operator with its tensors, at setup.
+#[derive(Clone, Copy)]
+pub struct Lowerable<'a> {
+    pub op: &'a Op,
+    pub inputs: &'a [TensorDesc],
+    pub outputs: &'a [TensorDesc],
+    pub prepared: Option<&'a Prepared>,
 }
 
 /// Ways to launch a program more cheaply, which a device uses where it has them.
@@ -139,7 +166,7 @@ impl Lowering {
 }
 
 pub trait Executable: Send + Sync {
-    /// Queues one run without waiting for it. Calls on one device are made one at a time.
+    /// Queues one run without waiting for it. Threads may call this at the same time.
     ///
     /// # Safety
     ///

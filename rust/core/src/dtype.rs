@@ -79,6 +79,22 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    /// For a float type.
+    pub fn infinity_bits(self) -> Option<u64> {
+        match self {
+            Self::F16 => Some(0x7c00),
+            Self::BF16 => Some(0x7f80),
+            Self::F32 => Some(f32::INFINITY.to_bits().into()),
+            Self::F64 => Some(f64::INFINITY.to_bits()),
+            _ => None,
+        }
+    }
+
+    /// The type that it is computed in: float32 for a half type.
+    pub fn widened(self) -> Self {
+        if matches!(self, Self::F16 | Self::BF16) { Self::F32 } else { self }
+    }
+
     pub fn is_integer(self) -> bool {
         use DType::*;
         matches!(self, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)

@@ -3,8 +3,6 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Op, TensorDesc};
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,16 +16,6 @@ pub enum ErrorKind {
 /// What the user's own code raised, which only the bindings look inside.
 pub type Cause = Arc<dyn Any + Send + Sync>;
 
-/// An operator that could not be set up, with all that is needed to try it again alone.
-#[derive(Debug)]
-pub struct Subject {
-    pub op: Op,
-    pub inputs: Vec<TensorDesc>,
-    /// The lengths of the named dimensions, which its parameters may mention.
-    pub dims: Vec<(String, usize)>,
-    pub device: String,
-}
-
 /// Cheap to clone, because one failure reaches every waiter.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
@@ -37,11 +25,18 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    reason_len: usize,
     cause: Option<Cause>,
-    subject: Option<Arc<Subject>>,
+    /// An `op::Subject`, if an operator could not be set up.
+    subject: Option<Cause>,
+    /// The name and path of the operator that failed when it ran.
+    operator: Option<[String; 2]>,
     task: Option<usize>,
+    /// The file and line that the message names, if a node could not be added to a graph.
+    line: Option<String>,
     /// Whether it is another run's failure, which has failed this one.
     is_passed_on: bool,
+    is_of_earlier_run: bool,
 }
 
 impl Error {
@@ -50,11 +45,15 @@ impl Error {
         let (kind, message) = (ErrorKind::Failed, message.to_string());
         Self(Arc::new(Details {
             kind,
+            reason_len: message.len(),
             message,
             cause: None,
             subject: None,
+            operator: None,
             task: None,
+            line: None,
             is_passed_on: false,
+            is_of_earlier_run: false,
         }))
     }
 
@@ -74,14 +73,22 @@ impl Error {
     }
 
     #[cold]
-    pub fn about(self, subject: Subject) -> Self {
+    pub fn about(self, subject: impl Any + Send + Sync) -> Self {
         self.changed(|details| details.subject = Some(Arc::new(subject)))
     }
 
-    /// Says which task of the failed run is to blame.
+    /// Says which task of the failed run is to blame, with its operator's name and path.
     #[cold]
-    pub fn at_task(self, task: usize) -> Self {
-        self.changed(|details| (details.task, details.is_passed_on) = (Some(task), false))
+    pub fn at_task(self, task: usize, operator: [String; 2]) -> Self {
+        self.changed(|details| {
+            (details.task, details.operator) = (Some(task), Some(operator));
+            details.is_passed_on = false;
+        })
+    }
+
+    #[cold]
+    pub fn at_line(self, line: impl Display) -> Self {
+        self.changed(|details| details.line = Some(line.to_string()))
     }
 
     /// Makes one run's failure that of another, which is not to blame.
@@ -104,8 +111,11 @@ impl Error {
     /// Passes on the failure of a run whose results were needed. Passing it on again adds nothing.
     #[cold]
     pub fn of_earlier_run(self) -> Self {
-        const PLACE: &str = "this needs a tensor from an earlier run, which failed";
-        if self.0.message.starts_with(PLACE) { self } else { self.passed_on(PLACE) }
+        if self.0.is_of_earlier_run {
+            return self;
+        }
+        let passed = self.passed_on("this needs a tensor from an earlier run, which failed");
+        passed.changed(|details| details.is_of_earlier_run = true)
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -124,8 +134,21 @@ impl Error {
         self.0.task
     }
 
-    pub fn subject(&self) -> Option<&Subject> {
-        self.0.subject.as_deref()
+    pub fn line(&self) -> Option<&str> {
+        self.0.line.as_deref()
+    }
+
+    pub fn subject<T: Any>(&self) -> Option<&T> {
+        self.0.subject.as_deref()?.downcast_ref()
+    }
+
+    pub fn operator(&self) -> Option<&[String; 2]> {
+        self.0.operator.as_ref()
+    }
+
+    /// What went wrong, without the places that [`Error::within`] has added.
+    pub fn reason(&self) -> &str {
+        &self.0.message[self.0.message.len() - self.0.reason_len..]
     }
 }
 

@@ -3,7 +3,7 @@ use std::fmt;
 use indexmap::IndexSet;
 use tinyvec::ArrayVec;
 
-use crate::{DType, Error, Format, Result};
+use crate::{DType, Dim, Error, Format, Result};
 
 /// The most axes that ATB and aclnn accept.
 pub const MAX_RANK: usize = 8;
@@ -24,44 +24,6 @@ pub fn shape_from<T: Default>(
     Ok(shape)
 }
 
-/// The length of an axis, as far as it is known. At setup every one is `Known`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Dim {
-    Known(usize),
-    /// An index into the graph's dimension names.
-    Named(usize),
-    #[default]
-    Unknown,
-}
-
-impl Dim {
-    pub fn known(self) -> Option<usize> {
-        match self {
-            Self::Known(length) => Some(length),
-            _ => None,
-        }
-    }
-
-    /// The best description of two lengths that must be equal, or `None` if they cannot be.
-    pub fn unify(self, other: Self) -> Option<Self> {
-        match (self, other) {
-            (Self::Known(a), Self::Known(b)) => (a == b).then_some(self),
-            (_, Self::Known(_)) | (Self::Unknown, _) => Some(other),
-            _ => Some(self),
-        }
-    }
-
-    /// NumPy's broadcasting rule for one axis.
-    pub fn broadcast(self, other: Self) -> Option<Self> {
-        match (self, other) {
-            (Self::Known(1), dim) | (dim, Self::Known(1)) => Some(dim),
-            (Self::Known(_), _) | (_, Self::Known(_)) => self.unify(other),
-            // Either of two different names may turn out to be 1.
-            _ => Some(if self == other { self } else { Self::Unknown }),
-        }
-    }
-}
-
 /// The type of a graph value: what is known about a tensor before setup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
@@ -72,6 +34,11 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// Whether the two are equal in every run.
+    pub fn equals(&self, other: &Self) -> bool {
+        self == other && !self.dims.contains(&Dim::Unknown)
+    }
+
     /// Of a row-major tensor.
     pub fn new(dtype: DType, dims: Dims) -> Self {
         Self { dtype, dims, format: Format::ND }
@@ -79,6 +46,11 @@ impl Signature {
 
     pub fn rank(&self) -> usize {
         self.dims.len()
+    }
+
+    /// `None` unless every length is a number.
+    pub fn known_shape(&self) -> Option<Shape> {
+        self.dims.iter().map(|dim| dim.known()).collect()
     }
 
     pub fn with_dims(&self, dims: Dims) -> Self {
@@ -98,12 +70,8 @@ impl Signature {
 
     /// Formats as `float32[n, 64]`.
     pub fn show(&self, dim_names: &IndexSet<String>) -> String {
-        let show_dim = |dim: &Dim| match *dim {
-            Dim::Known(length) => length.to_string(),
-            Dim::Named(index) => dim_names[index].clone(),
-            Dim::Unknown => "?".to_owned(),
-        };
-        let dims = self.dims.iter().map(show_dim).collect::<Vec<_>>().join(", ");
+        let dims: Vec<_> = self.dims.iter().map(|dim| dim.show(dim_names)).collect();
+        let dims = dims.join(", ");
         match self.format {
             Format::ND => format!("{}[{dims}]", self.dtype),
             format => format!("{}[{dims}] in {format}", self.dtype),

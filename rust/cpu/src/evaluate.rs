@@ -1,11 +1,12 @@
 //! One operator on small host tensors, at once and with no plan. Shape arithmetic uses this.
 
-use ar_core::device::{Operand, own_kernels};
+use ar_core::device::{Lowerable, Operand, own_kernels};
 use ar_core::program::{Arg, Role};
 use ar_core::{HostBuffer, Op, Result, TensorDesc, ensure};
 
+use crate::device::Cpu;
 use crate::kernel::{Args, CpuKernel};
-use crate::{lower, threads};
+use crate::threads;
 
 /// `inputs` and `outputs` are as the operator's checks have found them.
 pub fn evaluate(
@@ -16,7 +17,7 @@ pub fn evaluate(
 ) -> Result<Vec<HostBuffer>> {
     let fits = inputs.iter().map(TensorDesc::bytes).eq(contents.iter().map(|bytes| bytes.len()));
     ensure!(fits && op.in_place().is_empty(), "the operands do not suit evaluation on the host");
-    let lowering = lower::lower(op, inputs, outputs)?;
+    let lowering = ar_compile::lower(&Cpu, &Lowerable { op, inputs, outputs, prepared: None })?;
     let written =
         outputs.iter().chain(&lowering.temporaries).map(|desc| HostBuffer::zeroed(desc.bytes()));
     let mut written = written.collect::<Result<Vec<_>>>()?;

@@ -14,10 +14,10 @@ use crate::threads;
 const LONG_RUN: usize = 1 << 28;
 
 /// Consecutive tasks of one stream, with no wait or event between them.
-pub(crate) struct Segment {
+pub(crate) struct Stretch {
     /// Positions in [`Lane::tasks`].
     pub tasks: Range<usize>,
-    /// Whether a task has work for several cores, so that the segment runs in the pool.
+    /// Whether a task has work for several cores, so that the stretch runs in the pool.
     pub heavy: bool,
     /// Whether another stream waits for the last task.
     pub awaited: bool,
@@ -27,7 +27,7 @@ pub(crate) struct Segment {
 pub(crate) struct Lane {
     pub stream: usize,
     pub tasks: Vec<usize>,
-    pub segments: Vec<Segment>,
+    pub stretches: Vec<Stretch>,
 }
 
 pub(crate) struct CpuExecutable {
@@ -46,18 +46,20 @@ impl CpuExecutable {
         for &task in program.tasks.iter().flat_map(|task| &task.waits) {
             awaited[task] = true;
         }
-        let empty_lane = |stream| Lane { stream, tasks: Vec::new(), segments: Vec::new() };
+        let empty_lane = |stream| Lane { stream, tasks: Vec::new(), stretches: Vec::new() };
         let mut lanes: Vec<_> = (0..program.stream_count).map(empty_lane).collect();
         for (index, task) in program.tasks.iter().enumerate() {
-            let Lane { tasks, segments, .. } = &mut lanes[task.stream];
+            let Lane { tasks, stretches, .. } = &mut lanes[task.stream];
             let (heavy, awaited) = (kernels[index].is_heavy(), awaited[index]);
             tasks.push(index);
-            match segments.last_mut() {
+            match stretches.last_mut() {
                 Some(open) if !open.awaited && task.waits.is_empty() => {
                     (open.tasks.end, open.awaited) = (tasks.len(), awaited);
                     open.heavy |= heavy;
                 }
-                _ => segments.push(Segment { tasks: tasks.len() - 1..tasks.len(), heavy, awaited }),
+                _ => {
+                    stretches.push(Stretch { tasks: tasks.len() - 1..tasks.len(), heavy, awaited })
+                }
             }
         }
         lanes.retain(|lane| !lane.tasks.is_empty());
@@ -82,6 +84,8 @@ impl Executable for CpuExecutable {
         let queues = queues.collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller of `submit` makes the same promises.
         let run = Arc::new(unsafe { CpuRun::new(self, launch, inline) });
+        // Two runs whose lanes were queued in opposite orders could wait for each other.
+        let _in_order = threads::lock_queues();
         for (lane, queue) in queues.into_iter().enumerate() {
             let run = run.clone();
             queue.send(Box::new(move || run.run_lane(lane))).expect("stream threads never end");

@@ -35,6 +35,20 @@ impl CpuKernel {
         self.cost > 2 * GRAIN
     }
 
+    /// Afterwards lets `update` change the output in that slot.
+    pub fn then_update<T: Pod>(
+        self,
+        slot: usize,
+        update: impl Fn(&mut [T]) + Send + Sync + 'static,
+    ) -> Self {
+        let body = move |args: &mut Args| {
+            // A kernel keeps no slice past its return, so the slot is free again by then.
+            let mut again = Args { slots: args.slots.as_slice()[slot..].iter(), ..*args };
+            (self.body)(args).map(|()| update(again.output()))
+        };
+        Self { body: Box::new(body), cost: self.cost, needs_run: self.needs_run }
+    }
+
     /// Runs the operator's checks of its inputs' values first, so that the kernel can trust them.
     pub fn checked(self, op: &Op, inputs: &[TensorDesc]) -> Self {
         // Inputs that are updated in place have no slot among the inputs.

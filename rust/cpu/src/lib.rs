@@ -1,5 +1,6 @@
 //! The CPU device: the reference that needs no NPU. Its streams are threads.
 
+mod device;
 mod evaluate;
 mod executable;
 mod kernel;
@@ -10,61 +11,5 @@ mod run;
 mod schedules;
 mod threads;
 
+pub use device::Cpu;
 pub use evaluate::evaluate;
-
-use std::sync::Arc;
-
-use ar_core::device::{Device, Executable, Kernel, Lowering, Shortcuts};
-use ar_core::program::Program;
-use ar_core::{HostBuffer, Memory, Op, Result, TensorDesc};
-
-pub struct Cpu;
-
-impl Device for Cpu {
-    fn name(&self) -> &str {
-        "cpu"
-    }
-
-    fn ordinal(&self) -> u32 {
-        0
-    }
-
-    fn shares_host_memory(&self) -> bool {
-        true
-    }
-
-    fn allocate(&self, len: usize) -> Result<Memory> {
-        HostBuffer::zeroed(len).map(Memory::from)
-    }
-
-    unsafe fn copy(&self, source: &Memory, target: &Memory, len: usize) -> Result<()> {
-        // SAFETY: the caller vouches for both.
-        unsafe { (target.address() as *mut u8).copy_from(source.address() as *const u8, len) };
-        Ok(())
-    }
-
-    unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()> {
-        // SAFETY: the caller vouches for `target`. `source` may be a view of the same memory.
-        unsafe { source.as_ptr().copy_to(target.address() as *mut u8, source.len()) };
-        Ok(())
-    }
-
-    unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for `source`.
-        unsafe { target.as_mut_ptr().copy_from(source.address() as *const u8, target.len()) };
-        Ok(())
-    }
-
-    fn lower(&self, op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {
-        lower::lower(op, inputs, outputs)
-    }
-
-    fn load(
-        &self,
-        program: Arc<Program>,
-        kernels: Vec<Kernel>,
-        _: Shortcuts,
-    ) -> Result<Arc<dyn Executable>> {
-        Ok(Arc::new(executable::CpuExecutable::new(program, kernels)?))
-    }
-}

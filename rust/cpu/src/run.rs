@@ -55,8 +55,8 @@ impl CpuRun {
     pub fn run_lane(&self, lane: usize) {
         self.take_part(|work| {
             let (lane, tasks) = (&work.executable.lanes[lane], &work.executable.program.tasks);
-            for segment in &lane.segments {
-                let indices = &lane.tasks[segment.tasks.clone()];
+            for stretch in &lane.stretches {
+                let indices = &lane.tasks[stretch.tasks.clone()];
                 let waits = &tasks[indices[0]].waits;
                 let may_go_on = |state: &State| {
                     let finished = |&task: &usize| state.reached[tasks[task].stream] > task;
@@ -66,8 +66,8 @@ impl CpuRun {
                 if self.state.wait_until(may_go_on, None).error.is_some() {
                     break;
                 }
-                work.run_tasks(indices.iter().copied(), segment.heavy, waiting)?;
-                if segment.awaited {
+                work.run_tasks(indices.iter().copied(), stretch.heavy, waiting)?;
+                if stretch.awaited {
                     self.state.lock().reached[lane.stream] = indices[indices.len() - 1] + 1;
                     self.state.notify();
                 }
@@ -102,7 +102,7 @@ impl Run for CpuRun {
         if std::mem::take(&mut self.state.lock().undriven) {
             self.take_part(|work| {
                 let CpuExecutable { program, lanes, .. } = &*work.executable;
-                let heavy = lanes.iter().flat_map(|lane| &lane.segments).any(|part| part.heavy);
+                let heavy = lanes.iter().flat_map(|lane| &lane.stretches).any(|part| part.heavy);
                 work.run_tasks(0..program.tasks.len(), heavy, None)
             });
         }

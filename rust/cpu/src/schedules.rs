@@ -64,7 +64,7 @@ impl Bound for NoMemory {
     }
 
     fn blame(&self, task: usize, error: Error) -> Error {
-        error.at_task(task)
+        error.at_task(task, Default::default())
     }
 }
 

@@ -1,6 +1,6 @@
 //! The device's threads: one per stream, started on first use, and a pool for the kernels.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use ar_core::graph::MAX_STREAMS;
 use ar_core::{Error, PerProcess, Result};
@@ -11,12 +11,17 @@ pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 struct Threads {
     streams: [OnceLock<Sender<Job>>; MAX_STREAMS],
+    queueing: Mutex<()>,
     pool: OnceLock<ThreadPool>,
 }
 
 impl Default for Threads {
     fn default() -> Self {
-        Self { streams: [const { OnceLock::new() }; MAX_STREAMS], pool: OnceLock::new() }
+        Self {
+            streams: [const { OnceLock::new() }; MAX_STREAMS],
+            queueing: Mutex::new(()),
+            pool: OnceLock::new(),
+        }
     }
 }
 
@@ -41,6 +46,10 @@ pub(crate) fn stream(index: usize) -> Result<&'static Sender<Job>> {
         let thread = std::thread::Builder::new().name(format!("ar-stream-{index}"));
         thread.spawn(move || jobs.into_iter().for_each(|job| job())).map(|_| queue)
     })
+}
+
+pub(crate) fn lock_queues() -> MutexGuard<'static, ()> {
+    ar_core::sync::lock(&THREADS.get().queueing)
 }
 
 /// One thread per core, or `RAYON_NUM_THREADS`. Work in it never waits for a stream.

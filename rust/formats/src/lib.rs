@@ -5,6 +5,7 @@ pub mod dump;
 pub mod files;
 pub mod ge;
 pub mod mark;
+pub mod notes;
 pub mod statistics;
 pub mod stored;
 pub mod tree;

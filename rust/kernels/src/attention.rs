@@ -21,18 +21,23 @@ pub struct Rotation {
 impl Rotation {
     pub fn apply<T: Element>(&self, xs: &[T], cos: &[T], sin: &[T], out: &mut [T]) {
         let Self { width, head_size: size, interleaved } = *self;
-        let (step, gap) = if interleaved { (2, 1) } else { (1, size / 2) };
         for_each_row(out, width, 4 * width, |token, out| {
             let [cos, sin] = [cos, sin].map(|table| &table[token * size..][..size]);
             for (x, out) in xs[token * width..].chunks(size).zip(out.chunks_mut(size)) {
-                let term = |x: T, table: &[T], at: usize| x.to_wide().times(table[at].to_wide());
-                for first in (0..size / 2).map(|pair| pair * step) {
-                    let (second, a, b) = (first + gap, x[first], x[first + gap]);
-                    out[first] = T::from_wide(term(a, cos, first).minus(term(b, sin, first)));
-                    out[second] = T::from_wide(term(b, cos, second).plus(term(a, sin, second)));
-                }
+                rotate_head(x, [cos, sin], interleaved, out);
             }
         });
+    }
+}
+
+#[inline]
+pub fn rotate_head<T: Element>(x: &[T], [cos, sin]: [&[T]; 2], interleaved: bool, out: &mut [T]) {
+    let (step, gap) = if interleaved { (2, 1) } else { (1, out.len() / 2) };
+    let term = |x: T, table: &[T], at: usize| x.to_wide().times(table[at].to_wide());
+    for first in (0..out.len() / 2).map(|pair| pair * step) {
+        let (second, a, b) = (first + gap, x[first], x[first + gap]);
+        out[first] = T::from_wide(term(a, cos, first).minus(term(b, sin, first)));
+        out[second] = T::from_wide(term(b, cos, second).plus(term(a, sin, second)));
     }
 }
 

@@ -20,6 +20,18 @@ pub trait Element: Pod + Send + Sync {
     fn to_wide(self) -> Self::Wide;
     fn from_wide(value: Self::Wide) -> Self;
 
+    /// Rounds wide values as storing them would.
+    #[inline]
+    fn round(xs: &mut [Self::Wide]) {
+        if Self::SPAN == BLOCK {
+            for xs in xs.chunks_mut(BLOCK) {
+                let stored = &mut [Self::zeroed(); BLOCK][..xs.len()];
+                Self::narrow(xs, stored);
+                Self::widen(stored, xs);
+            }
+        }
+    }
+
     /// Shows `xs` to `body` in the wide type.
     #[inline]
     fn read<R>(xs: &[Self], body: impl FnOnce(&[Self::Wide]) -> R) -> R {

@@ -6,7 +6,7 @@
 use crate::element::BLOCK;
 use crate::parallel::{GRAIN, for_each_piece};
 use crate::simd::vectorized;
-use crate::{Element, Walk};
+use crate::{Element, Number, Walk};
 
 pub type MapFn<T, U> = fn(&[T], &mut [U]);
 pub type ZipFn<T, U> = fn(&[T], &[T], &mut [U]);
@@ -123,4 +123,42 @@ pub fn round_to_odd(value: f64) -> f32 {
     }
     let towards_zero = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
     f32::from_bits(towards_zero | 1)
+}
+
+/// A function of each element, in place.
+pub type UpdateFn<T> = fn(&mut [T]);
+
+/// `xs = function(xs)`
+pub fn update<T: Element>(xs: &mut [T], function: UpdateFn<T::Wide>) {
+    for_each_piece(xs, 1, 1, |_, xs| {
+        for xs in xs.chunks_mut(BLOCK) {
+            let wide = &mut [T::Wide::ZERO; BLOCK][..xs.len()];
+            T::widen(xs, wide);
+            function(wide);
+            T::narrow(wide, xs);
+        }
+    });
+}
+
+/// `out = activation(gates) * xs`, where the activation is rounded as if it were stored.
+pub fn gated<T: Element>(gates: &[T], xs: &[T], out: &mut [T], activation: UpdateFn<T::Wide>) {
+    for_each_piece(out, 1, 1, |start, out| {
+        for (at, out) in (start..).step_by(BLOCK).zip(out.chunks_mut(BLOCK)) {
+            T::write(out, |out| {
+                T::widen(&gates[at..][..out.len()], out);
+                activation(out);
+                T::round(out);
+                T::read(&xs[at..][..out.len()], |xs| combine(out, xs, Number::times));
+            });
+        }
+    });
+}
+
+/// `out = function(out, xs)`
+#[inline]
+pub fn combine<T: Copy, U: Copy>(out: &mut [T], xs: &[U], function: impl Fn(T, U) -> T) {
+    vectorized(
+        #[inline(always)]
+        || out.iter_mut().zip(xs).for_each(|(out, &x)| *out = function(*out, x)),
+    );
 }

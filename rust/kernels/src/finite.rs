@@ -36,7 +36,7 @@ impl BitOr for Kinds {
 
 /// `infinity` is the bits of that. Unless `is_exact`, floats that are all finite are read only once,
 /// and `lowest` may be missed.
-pub fn kinds<T: PrimInt>(bits: &[T], infinity: T, is_exact: bool) -> Kinds {
+fn kinds<T: PrimInt>(bits: &[T], infinity: T, is_exact: bool) -> Kinds {
     let sign = !(T::max_value() >> 1);
     let largest = fold(bits, T::zero(), |x| x & !sign, T::max);
     if largest < infinity - if is_exact { T::one() } else { T::zero() } {
@@ -48,5 +48,15 @@ pub fn kinds<T: PrimInt>(bits: &[T], infinity: T, is_exact: bool) -> Kinds {
         positive_infinity: has(infinity),
         negative_infinity: has(sign | infinity),
         lowest: has(sign | (infinity - T::one())),
+    }
+}
+
+/// As [`kinds`], for floats of `size` bytes.
+pub fn kinds_of_bytes(bytes: &[u8], size: usize, infinity: u64, is_exact: bool) -> Kinds {
+    match size {
+        _ if bytes.is_empty() => Kinds::default(),
+        2 => kinds(bytemuck::cast_slice(bytes), infinity as u16, is_exact),
+        4 => kinds(bytemuck::cast_slice(bytes), infinity as u32, is_exact),
+        _ => kinds(bytemuck::cast_slice(bytes), infinity, is_exact),
     }
 }

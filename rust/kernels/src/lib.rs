@@ -5,6 +5,7 @@
 //! depend on the number of threads.
 
 pub mod attention;
+pub mod dense_attention;
 pub mod difference;
 mod element;
 pub mod elementwise;
@@ -13,6 +14,7 @@ pub mod matmul;
 pub mod movement;
 pub mod norm;
 mod number;
+pub mod panels;
 pub mod parallel;
 mod real;
 pub mod reduce;
@@ -23,5 +25,5 @@ mod walk;
 pub use element::Element;
 pub use number::Number;
 pub use real::Real;
-pub use rows::Rows;
+pub use rows::{Load, Rows};
 pub use walk::Walk;

@@ -3,8 +3,8 @@
 use num_traits::Float;
 
 use crate::element::BLOCK;
-use crate::elementwise::{map, zip};
-use crate::parallel::for_each_row;
+use crate::elementwise::{combine, map, zip};
+use crate::parallel::{for_each_piece, for_each_row};
 use crate::reduce::{Max, Sum, pairwise, total};
 use crate::simd::{fold, vectorized};
 use crate::{Element, Number, Real};
@@ -52,30 +52,48 @@ pub fn softmax<T: Element<Wide: Real>>(xs: &[T], width: usize, out: &mut [T]) {
 }
 
 /// RMS norm, or with a `bias` layer norm, which also centres each row.
-pub fn normalize<T: Element<Wide: Real>>(
-    xs: &[T],
-    weight: &[T],
-    bias: Option<&[T]>,
-    eps: f64,
-    out: &mut [T],
-) {
-    let width = weight.len();
-    let (count, eps) = (T::Wide::from_f64(width as f64), T::Wide::from_f64(eps));
-    for_each_row(out, width, 2 * width, |row, out| {
-        let xs = &xs[row * width..][..width];
+pub struct Norm<'a, T> {
+    pub weight: &'a [T],
+    pub bias: Option<&'a [T]>,
+    pub eps: f64,
+}
+
+impl<T: Element<Wide: Real>> Norm<'_, T> {
+    pub fn apply(&self, xs: &[T], out: &mut [T]) {
+        let width = self.weight.len();
+        for_each_row(out, width, 2 * width, |row, out| self.row(&xs[row * width..][..width], out));
+    }
+
+    /// Of `xs + residual`, which is rounded as if it were stored.
+    pub fn apply_to_sum(&self, xs: &[T], residual: &[T], out: &mut [T]) {
+        let width = self.weight.len();
+        for_each_piece(out, width, 3 * width, |start, out| {
+            let mut sum = vec![T::zeroed(); width];
+            for (at, out) in (start..).step_by(width).zip(out.chunks_exact_mut(width)) {
+                map_blocks(&xs[at..][..width], &mut sum, |start, xs, sum| {
+                    T::read(&residual[at + start..][..xs.len()], |ys| {
+                        zip(xs, ys, sum, Number::plus)
+                    });
+                });
+                self.row(&sum, out);
+            }
+        });
+    }
+
+    fn row(&self, xs: &[T], out: &mut [T]) {
+        let Self { weight, bias, eps } = *self;
+        let (count, eps) = (T::Wide::from_f64(xs.len() as f64), T::Wide::from_f64(eps));
         let mean = if bias.is_some() { total::<T, Sum>(xs, |x| x) / count } else { Number::ZERO };
         let variance = total::<T, Sum>(xs, |x| (x - mean) * (x - mean)) / count;
         let scale = (variance + eps).sqrt().recip();
         map_blocks(xs, out, |start, xs, out| {
             let block = start..start + xs.len();
             T::read(&weight[block.clone()], |weight| {
-                zip(xs, weight, out, |x, weight| (x - mean) * scale * weight);
+                zip(xs, weight, out, move |x, weight| (x - mean) * scale * weight);
             });
             if let Some(bias) = bias {
-                T::read(&bias[block], |bias| {
-                    out.iter_mut().zip(bias).for_each(|(out, &bias)| *out = *out + bias);
-                });
+                T::read(&bias[block], |bias| combine(out, bias, Number::plus));
             }
         });
-    });
+    }
 }

@@ -47,6 +47,15 @@ pub fn for_each_row<T: Send>(
     });
 }
 
+/// Calls `body` with each job. Each takes about `cost` operations.
+pub(crate) fn for_each_job<J: Send>(jobs: Vec<J>, cost: usize, body: impl Fn(J) + Sync) {
+    if jobs.len().saturating_mul(cost) > 2 * GRAIN && in_pool() {
+        jobs.into_par_iter().for_each(&body);
+    } else {
+        jobs.into_iter().for_each(body);
+    }
+}
+
 /// Runs both halves of a job of about `cost` operations.
 pub(crate) fn join<A: Send, B: Send>(
     cost: usize,

@@ -79,7 +79,7 @@ impl Rows for f64 {
 }
 
 /// A type that loads straight into float32 vectors.
-trait Load: Element<Wide = f32> {
+pub trait Load: Element<Wide = f32> {
     /// The first two vectors' worth of `xs`.
     fn load<I: Isa>(isa: I, xs: &[Self]) -> [I::F32; 2];
 }

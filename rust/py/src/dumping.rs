@@ -13,7 +13,7 @@ use crate::files::path_of;
 
 /// A dump in progress.
 #[pyclass(frozen, module = "ascend_runner._native")]
-pub struct Dump(Mutex<Option<ar_runtime::dump::Dump>>);
+pub struct Dump(Mutex<Option<ar_observe::dump::Dump>>);
 
 #[pymethods]
 impl Dump {
@@ -27,7 +27,7 @@ impl Dump {
         is_configured: bool,
     ) -> Result<Self> {
         let reserve_bytes = reserve_bytes.map(|bytes| arguments::size(bytes, "reserve_bytes"));
-        let options = ar_runtime::dump::Options {
+        let options = ar_observe::dump::Options {
             selection: serde_json::from_str(selection).map_err(Error::new)?,
             staging_bytes: arguments::size(staging_bytes, "staging_bytes")?,
             max_bytes: arguments::size(max_bytes, "max_bytes")? as u64,
@@ -35,7 +35,7 @@ impl Dump {
             is_configured,
         };
         let (py, path) = (path.py(), path_of(path)?);
-        let dump = py.detach(|| ar_runtime::dump::Dump::start(&path, options))?;
+        let dump = py.detach(|| ar_observe::dump::Dump::start(&path, options))?;
         Ok(Self(Mutex::new(Some(dump))))
     }
 
@@ -48,7 +48,7 @@ impl Dump {
 
 /// A watch in progress.
 #[pyclass(frozen, module = "ascend_runner._native")]
-pub struct Watch(ar_runtime::watch::Watch);
+pub struct Watch(ar_observe::watch::Watch);
 
 #[pymethods]
 impl Watch {
@@ -56,7 +56,7 @@ impl Watch {
     fn new(path: &Object, options: &str) -> Result<Self> {
         let (py, path) = (path.py(), path_of(path)?);
         let options = serde_json::from_str(options).map_err(Error::new)?;
-        Ok(Self(py.detach(|| ar_runtime::watch::Watch::start(&path, options))?))
+        Ok(Self(py.detach(|| ar_observe::watch::Watch::start(&path, options))?))
     }
 
     /// As JSON: those that were dumped, and the number of all.

@@ -1,7 +1,8 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use ar_core::{ErrorKind, Subject, TensorDesc};
+use ar_core::op::Subject;
+use ar_core::{ErrorKind, TensorDesc};
 use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
 use pyo3::prelude::*;
 use serde_json::json;
@@ -13,6 +14,14 @@ pyo3::create_exception!(
     Error,
     "A valid request that is not implemented, refused before anything runs."
 );
+
+const FIELDS: [&str; 4] = ["reason", "operator", "path", "source"];
+
+/// So that an error that is raised in Python has the fields too.
+pub fn declare_fields(py: Python) -> PyResult<()> {
+    let class = py.get_type::<Error>();
+    FIELDS.into_iter().chain(["reproducer"]).try_for_each(|field| class.setattr(field, py.None()))
+}
 
 /// Lets `?` take both the engine's errors and Python's.
 pub enum Failure {
@@ -79,7 +88,7 @@ fn offer_reproducer(py: Python, error: &PyErr, subject: &Subject) -> PyResult<()
     };
     let inputs: Vec<_> = inputs.iter().enumerate().map(input).collect();
     let fields = json!({"device": device, "operator": op, "inputs": inputs, "dims": dims});
-    let offer = py.import("ascend_runner.reproducer")?.getattr("offer")?;
+    let offer = py.import("ascend_runner._replay.reproducer")?.getattr("offer")?;
     offer.call1((error.value(py), fields.to_string())).map(drop)
 }
 
@@ -97,6 +106,13 @@ fn to_python(py: Python, error: &ar_core::Error) -> PyErr {
     };
     if cause.is_some() {
         raised.set_cause(py, cause);
+    }
+    let [operator, path] =
+        error.operator().map_or([None; 2], |names| names.each_ref().map(|x| Some(&**x)));
+    for (field, text) in
+        FIELDS.into_iter().zip([Some(error.reason()), operator, path, error.line()])
+    {
+        raised.value(py).setattr(field, text).ok();
     }
     let subject = error.subject().filter(|_| error.kind() == ErrorKind::Failed);
     // The error matters more than the offer.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ar_core::graph::{Late, Source, ValueId};
+use ar_core::graph::{Late, SourceLine, ValueId};
 use ar_core::op::{Custom, DimSpec, intern};
 use ar_core::program::Region;
 use ar_core::{
@@ -23,7 +23,8 @@ use crate::tensor::{Tensor, format_named};
 
 #[pyclass(module = "ascend_runner._native")]
 pub struct Graph {
-    pub graph: ar_core::Graph,
+    /// Runners share it, until it is next changed.
+    pub graph: Arc<ar_core::Graph>,
     /// One copy of each source file's name.
     files: HashSet<Arc<str>>,
 }
@@ -56,10 +57,14 @@ pub fn show_dims<'py>(
 }
 
 impl Graph {
-    fn source(&mut self, (file, line): (String, u32)) -> Source {
+    fn edited(&mut self) -> &mut ar_core::Graph {
+        Arc::make_mut(&mut self.graph)
+    }
+
+    fn source(&mut self, (file, line): (String, u32)) -> SourceLine {
         let file = self.files.get(file.as_str()).cloned().unwrap_or_else(|| file.into());
         self.files.insert(file.clone());
-        Source { file, line }
+        SourceLine { file, line }
     }
 }
 
@@ -67,7 +72,7 @@ impl Graph {
 impl Graph {
     #[new]
     fn new(name: &str) -> Result<Self> {
-        Ok(Self { graph: ar_core::Graph::new(name)?, files: HashSet::new() })
+        Ok(Self { graph: ar_core::Graph::new(name)?.into(), files: HashSet::new() })
     }
 
     fn add_input(
@@ -77,7 +82,7 @@ impl Graph {
         shape: &str,
         format: &Object,
     ) -> Result<ValueId> {
-        Ok(self.graph.add_input(
+        Ok(self.edited().add_input(
             name,
             from_numpy_dtype(dtype)?,
             &dim_specs(shape)?,
@@ -87,7 +92,7 @@ impl Graph {
 
     fn add_constant(&mut self, name: Option<&str>, value: &Object) -> Result<ValueId> {
         let (desc, data) = own_copy(value)?;
-        Ok(self.graph.add_constant(name, desc, data)?)
+        Ok(self.edited().add_constant(name, desc, data)?)
     }
 
     /// If the value is a constant, a new one that has its contents in `format`.
@@ -100,7 +105,7 @@ impl Graph {
         };
         let (data, desc) = (&self.graph.constants()[index].data, TensorDesc::new(dtype, &shape)?);
         let (desc, data) = layout::to_stored(&desc, data, format_named(format)?)?;
-        Ok(Some(self.graph.add_constant(None, desc, Arc::new(data))?))
+        Ok(Some(self.edited().add_constant(None, desc, Arc::new(data))?))
     }
 
     fn add_variable(
@@ -113,7 +118,7 @@ impl Graph {
         let (desc, data) = own_copy(value)?;
         let fixed =
             || Ok(desc.shape().iter().map(|&length| DimSpec::Length(length as i64)).collect());
-        Ok(self.graph.add_variable(
+        Ok(self.edited().add_variable(
             name,
             &shape.map_or_else(fixed, dim_specs)?,
             desc,
@@ -142,7 +147,7 @@ impl Graph {
         };
         let declared = declared.into_iter().map(signature).collect::<Result<_>>()?;
         let late = late.into_iter().map(|(place, value)| Late { place, value }).collect();
-        let node = self.graph.add_late_node(op, &inputs, late, declared, stream, source)?;
+        let node = self.edited().add_late_node(op, &inputs, late, declared, stream, source)?;
         Ok((node, self.graph.nodes()[node].outputs.to_vec()))
     }
 
@@ -167,7 +172,7 @@ impl Graph {
             attributes: serde_json::from_str(attributes).map_err(Error::new)?,
             definition: Arc::new(Hooks(hooks)),
         };
-        let node = self.graph.add_node(Op::Custom(Box::new(custom)), &inputs, stream, source)?;
+        let node = self.edited().add_node(Op::Custom(Box::new(custom)), &inputs, stream, source)?;
         Ok((node, self.graph.nodes()[node].outputs.to_vec()))
     }
 
@@ -179,15 +184,19 @@ impl Graph {
         source: (String, u32),
     ) -> Result<()> {
         let source = self.source(source);
-        Ok(self.graph.add_output(name, value, stream, source)?)
+        Ok(self.edited().add_output(name, value, stream, source)?)
     }
 
     fn enter_scope(&mut self, name: &str) -> Result<()> {
-        Ok(self.graph.enter_scope(name)?)
+        Ok(self.edited().enter_scope(name)?)
+    }
+
+    fn name_source(&mut self, name: &str) {
+        self.edited().name_source(name);
     }
 
     fn leave_scope(&mut self) {
-        self.graph.leave_scope();
+        self.edited().leave_scope();
     }
 
     fn is_variable(&self, value: ValueId) -> bool {

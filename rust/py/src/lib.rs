@@ -48,6 +48,11 @@ mod _native {
         tensor::{Tensor, copy, empty, from_dlpack, tensor},
     };
 
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::error::declare_fields(module.py())
+    }
+
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

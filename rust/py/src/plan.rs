@@ -181,7 +181,7 @@ impl Plan {
 
     /// Describe the memory, its lower bound, and every task with its waits and arguments.
     fn explain(&self, py: Python) -> String {
-        py.detach(|| self.plan.explain())
+        py.detach(|| self.plan.explain(ar_observe::dump::full_bytes(&self.plan)))
     }
 
     /// Run the verifier. Leaving out one of `waits` raises the race that it prevents.
@@ -191,11 +191,6 @@ impl Plan {
             .map(|wait| extract(wait, "without_wait", "one of plan.waits"))
             .transpose()?;
         Ok(py.detach(|| self.plan.verify(wait))?)
-    }
-
-    /// For judging another solver's plan.
-    fn _accepts_offsets(&self, offsets: Vec<usize>) -> bool {
-        self.plan.accepts_offsets(&offsets)
     }
 
     /// Check the tensors and resolve their addresses, launching nothing. Input arrays are copied.

@@ -4,7 +4,7 @@ use std::time::Instant;
 use ar_core::graph::Child;
 use ar_core::sync::lock;
 use ar_core::{Error, TensorDesc};
-use ar_runtime::profile::Record;
+use ar_observe::profile::TaskRecord;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
@@ -12,7 +12,7 @@ use crate::error::Result;
 
 /// A profile in progress.
 #[pyclass(frozen, module = "ascend_runner._native")]
-pub struct Profile(Mutex<Option<ar_runtime::profile::Profile>>, Instant);
+pub struct Profile(Mutex<Option<ar_observe::profile::Profile>>, Instant);
 
 fn tensors<'py>(py: Python<'py>, descs: &[TensorDesc]) -> PyResult<Bound<'py, PyTuple>> {
     let describe = |desc: &TensorDesc| {
@@ -22,8 +22,8 @@ fn tensors<'py>(py: Python<'py>, descs: &[TensorDesc]) -> PyResult<Bound<'py, Py
 }
 
 impl Profile {
-    fn fields<'py>(&self, py: Python<'py>, record: &Record) -> PyResult<Bound<'py, PyDict>> {
-        let (Record { plan, times, .. }, fields) = (record, PyDict::new(py));
+    fn fields<'py>(&self, py: Python<'py>, record: &TaskRecord) -> PyResult<Bound<'py, PyDict>> {
+        let (TaskRecord { plan, times, .. }, fields) = (record, PyDict::new(py));
         let (task, (operator, [inputs, outputs])) =
             (&plan.program().tasks[times.task], plan.task_tensors(times.task));
         fields.set_item("name", plan.task_name(times.task))?;
@@ -50,7 +50,7 @@ impl Profile {
 impl Profile {
     #[new]
     fn new() -> Result<Self> {
-        Ok(Self(Mutex::new(Some(ar_runtime::profile::Profile::start()?)), Instant::now()))
+        Ok(Self(Mutex::new(Some(ar_observe::profile::Profile::start()?)), Instant::now()))
     }
 
     /// The fields of each `TaskRecord`.

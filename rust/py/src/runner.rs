@@ -75,6 +75,7 @@ impl Runner {
         capture: bool,
         reuse_executors: bool,
         is_internal: bool,
+        max_changes: Option<usize>,
     ) -> Result<Self> {
         let options = Options {
             reuse: if reuse_memory { Reuse::On } else { Reuse::Off },
@@ -82,12 +83,15 @@ impl Runner {
             sync_each_node,
             check,
             is_internal,
+            max_changes: max_changes.unwrap_or(usize::MAX),
+            logs_changes: !is_internal && log::is_enabled(graph.py(), log::DEBUG)?,
             shortcuts: Shortcuts { capture, reuse_executors },
             evaluate: ar_cpu::evaluate,
         };
         let (py, graph, device) = (graph.py(), graph.graph.clone(), device::open(Some(device))?);
         let runner = py.detach(|| ar_runtime::Runner::new(graph, device, options))?;
         log::write(py, log::WARNING, &runner, || runner.device().take_notes())?;
+        log::write(py, log::DEBUG, &runner, || runner.optimiser_log())?;
         Ok(Self(runner, Operators(operators), direct::LastPlan::default()))
     }
 
@@ -168,9 +172,10 @@ impl Runner {
         names.zip(self.0.variables().into_iter().map(Tensor)).collect()
     }
 
-    /// For every node of the graph; `None` for a view, or the second half of another.
+    /// For every node of the written graph; `None` for a view, or the second half of another.
     fn _nodes(&self) -> Vec<Option<NodeFacts>> {
-        let (graph, id) = (self.0.graph(), self.0.id());
+        let (running, id) = (self.0.graph(), self.0.id());
+        let graph = running.written();
         let facts = |(index, node): (usize, &ar_core::graph::Node)| {
             let (child, params) = (Child::Node(index), serde_json::Value::Object(node.op.params()));
             let (name, ids, path) =

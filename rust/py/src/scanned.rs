@@ -32,6 +32,9 @@ pub struct NodeFacts {
     params: (Option<String>, Option<String>),
     fault: Option<String>,
     ge: Option<GeFacts>,
+    source_name: Option<String>,
+    /// The port, kind and name of each input that no operator makes.
+    given: Vec<(usize, String, String)>,
     entries: Vec<EntryFacts>,
     children: Vec<NodeFacts>,
 }
@@ -48,7 +51,10 @@ impl NodeFacts {
             (name, slot.is_output, slot.index, is_usual, record, error)
         };
         let bytes = |spans: Vec<Span>| spans.into_iter().map(Bytes).collect();
+        let notes = node.notes.unwrap_or_default();
         Self {
+            source_name: notes.source,
+            given: notes.inputs.into_iter().map(|(port, x)| (port, x.kind, x.name)).collect(),
             path: node.path,
             type_name: node.type_name,
             kind: node.kind.name(),

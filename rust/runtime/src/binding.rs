@@ -86,7 +86,7 @@ impl Binding {
                 self.outputs[index].as_ref().expect("it is made in this segment")
             }
             Region::Kept(value) | Region::Carried(value) => self.holder_of(value),
-            Region::Weight(index) => &self.runner.weights[index],
+            Region::Weight(index) => self.plan.source.weight(index),
             Region::Variable(index) => &self.variables[index],
             Region::Tiling(_) => self.plan.tiling.as_ref().expect("a task has tiling"),
         }

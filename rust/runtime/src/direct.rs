@@ -7,7 +7,7 @@ use ar_core::program::Region;
 use smallvec::SmallVec;
 
 use crate::timeline::{Footprint, Reservation};
-use crate::{Plan, Runner, observe, profile};
+use crate::{Plan, Runner, subscribers};
 
 impl Runner {
     /// As `call`, in place of a setup that would find `plan` and of a run that is waited for.
@@ -43,11 +43,7 @@ impl Runner {
         outputs: &[usize],
     ) -> Option<Result<()>> {
         let (start, program) = (Instant::now(), plan.executable.as_call()?);
-        if !plan.is_callable()
-            || ar_core::task::is_in_operator()
-            || observe::is_active()
-            || profile::is_active()
-        {
+        if !plan.is_callable() || ar_core::task::is_in_operator() || subscribers::is_active() {
             return None;
         }
         let workspace = match plan.layout().workspace_size {
@@ -58,9 +54,12 @@ impl Runner {
         let base = |&(region, _): &(Region, usize)| match region {
             Region::Input(index) => inputs[index],
             Region::Output(index) => outputs[index],
-            Region::Weight(index) => self.weights[index].address(),
+            Region::Weight(index) => plan.source.weight(index).address(),
             Region::Tiling(offset) => plan.tiling_address() + offset,
-            _ => workspace.as_ref().map_or(0, |workspace| workspace.address()),
+            Region::Workspace => workspace.as_ref().map_or(0, |workspace| workspace.address()),
+            Region::Variable(_) | Region::Kept(_) | Region::Carried(_) => {
+                unreachable!("it is callable")
+            }
         };
         let bases: SmallVec<[_; 16]> = regions.iter().map(base).collect();
         let used = regions.iter().zip(&bases).filter_map(|(&(region, size), &base)| match region {
@@ -72,7 +71,7 @@ impl Runner {
         if footprint.overlaps_itself() {
             return None;
         }
-        let _alone = Reservation::when_idle(footprint);
+        let _alone = Reservation::for_host(footprint);
         // SAFETY: setup verified the program, the caller vouches for its memory, no written region
         // overlaps another, and the reservation keeps every conflicting run away.
         let outcome = unsafe { program.call(&bases) };

@@ -7,10 +7,10 @@ use ar_core::device::{Dependency, Launch, Lifeline, Pace, Run};
 use ar_core::task::Results;
 use ar_core::{ProcessId, Result};
 
-use crate::observe::Observation;
+use crate::Binding;
+use crate::subscribers::{Observation, Start};
 use crate::tensor::check_not_forked;
-use crate::timeline::{Reservation, Timeline, check_not_in_operator};
-use crate::{Binding, profile};
+use crate::timeline::{Reservation, check_not_in_operator};
 
 /// What the caller does for a launch.
 pub trait Host {
@@ -47,16 +47,17 @@ impl Binding {
         check_not_in_operator()?;
         let runner = self.runner();
         let _whole_run =
-            (!self.plan().is_last()).then(|| Reservation::new(self.lasting_footprint()));
+            (!self.plan().is_last()).then(|| Reservation::for_whole_run(self.lasting_footprint()));
         let (mut binding, number) = (self.clone(), runner.next_run_number());
         let results = (!self.plan().is_last()).then(Arc::default);
-        let observation = Observation::begin(runner, self.plan(), number)?;
+        let (device, device_name) = (runner.device().ordinal(), runner.device().name());
+        let start = Start { plan: self.plan(), device, device_name, number };
+        let observation = Observation::begin(&start, runner.is_internal())?;
         loop {
             host.launching(&binding)?;
             let is_last = binding.plan().is_last();
             let execution = binding.launch_segment(
                 will_wait || !is_last,
-                number,
                 &observation,
                 results.clone(),
                 host.lifeline(),
@@ -79,7 +80,6 @@ impl Binding {
     fn launch_segment(
         self: &Arc<Self>,
         will_wait: bool,
-        number: u64,
         observation: &Observation,
         results: Option<Arc<Results>>,
         lifeline: Option<Lifeline>,
@@ -96,10 +96,10 @@ impl Binding {
         if plan.program().tasks.is_empty() {
             return Ok(execution(Arc::new(Ended)));
         }
-        let profiler = profile::profiler_for(plan, runner.device().name(), number);
-        let mut timeline = Timeline::lock_with_room(self.footprint());
-        let in_order = |run: &Arc<dyn Run>| Dependency { run: run.clone(), reads_results: false };
-        let mut after: Vec<_> = timeline.conflicting(self.footprint()).map(in_order).collect();
+        let profiler = observation.profiler(plan);
+        let (turn, earlier) = Reservation::for_launch(self.footprint());
+        let mut after =
+            Vec::from_iter(earlier.into_iter().map(|run| Dependency { run, reads_results: false }));
         for tensor in self.read_tensors() {
             after.extend(
                 tensor.unsettled_producer()?.map(|run| Dependency { run, reads_results: true }),
@@ -108,11 +108,10 @@ impl Binding {
         let launch =
             Launch { bound: self.clone(), after, observer, profiler, pace, lifeline, results };
         // SAFETY: setup verified the program. Binding checked each region's device, size and
-        // overlaps, `launch.bound` keeps them alive, and the locked timeline gave every conflict.
+        // overlaps, `launch.bound` keeps them alive, and the reservation gave every conflict.
         let run = unsafe { plan.executable.clone().submit(launch) }?;
         self.written_tensors().for_each(|tensor| tensor.set_producer(&run));
-        timeline.push(run.clone(), self.footprint().clone());
-        drop(timeline);
+        turn.hand_over(run.clone(), self.footprint().clone());
         if pace != Pace::Background {
             run.drive();
         }

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ar_core::device::{Device, Kernel, Lowering, Operand};
-use ar_core::graph::{Node, Segments};
+use ar_core::device::{Device, Kernel, Lowerable, Lowering, Operand};
+use ar_core::graph::Node;
+use ar_core::op::Subject;
 use ar_core::program::{Region, Role};
 use ar_core::task::CustomTask;
-use ar_core::{DType, Error, Graph, Op, Result, Subject, TensorDesc};
+use ar_core::{DType, Error, Graph, Op, Result, TensorDesc};
 use ar_plan::Workload;
 use smallvec::SmallVec;
 
-use crate::plan::Source;
+use crate::loaded::LoadedGraph;
 use crate::shapes::Shapes;
 
 const TILING_ALIGNMENT: usize = 32;
@@ -46,44 +47,49 @@ pub(crate) struct Lowered<'a> {
 impl<'a> Lowered<'a> {
     /// Takes over the descriptors of `shapes`. `alike` is what `Shapes::add_segment` gave.
     pub fn of(
-        source: &'a Source,
+        source: &'a LoadedGraph,
         segment: usize,
         shapes: &mut Shapes,
         alike: &[Option<usize>],
         device: &dyn Device,
     ) -> Result<Self> {
-        let Source { graph, segments, runner_id, .. } = source;
-        let mut lowered = Self::new(graph, segments, segment, std::mem::take(&mut shapes.descs));
+        let LoadedGraph { graph, segments, runner_id, prepacked, .. } = source;
+        let mut lowered = Self::new(source, segment, std::mem::take(&mut shapes.descs));
         // Those that later nodes copy, by node.
         let (mut kept, mut is_copied) = (BTreeMap::new(), vec![false; graph.nodes().len()]);
         alike.iter().flatten().for_each(|&first| is_copied[first] = true);
         let nodes = segments.segments[segment].nodes.iter().zip(alike);
         for (&index, twin) in nodes.filter(|&(&node, _)| segments.launches(graph, node)) {
             let (node, op) = (&graph.nodes()[index], shapes.op(graph, index));
-            if let Some(first) = twin {
-                lowered.add(index, node, &kept[first])?;
+            let prepared = prepacked.get(index);
+            // A kernel holds what was prepared for it.
+            if let Some(first) = twin.filter(|&first| prepared.or(prepacked.get(first)).is_none()) {
+                lowered.add(index, node, &kept[&first])?;
                 continue;
             }
             let values = node.inputs.iter().chain(&node.outputs);
             let ports: SmallVec<[_; 4]> = values.map(|&value| lowered.descs[value]).collect();
             let (inputs, outputs) = ports.split_at(node.inputs.len());
-            let lowering = device.lower(op, inputs, outputs).map_err(|error| {
-                let dims = graph.dim_names().iter().cloned().zip(shapes.dim_lengths.clone());
-                refused(error, op, inputs, dims.collect(), device.name())
-                    .within(graph.label(index, *runner_id))
-            })?;
+            let lowering = ar_compile::lower(device, &Lowerable { op, inputs, outputs, prepared })
+                .map_err(|error| {
+                    let dims = graph.dim_names().iter().cloned().zip(shapes.dim_lengths.clone());
+                    refused(error, op, inputs, dims.collect(), device.name())
+                        .within(graph.label(index, *runner_id))
+                })?;
             lowered.add(index, node, &lowering)?;
             kept.extend(is_copied[index].then_some((index, lowering)));
         }
         Ok(lowered)
     }
 
-    fn new(graph: &'a Graph, segments: &Segments, segment: usize, descs: Vec<TensorDesc>) -> Self {
+    fn new(source: &'a LoadedGraph, segment: usize, descs: Vec<TensorDesc>) -> Self {
+        let LoadedGraph { graph, segments, weights, .. } = source;
         let count = segments.segments[segment].nodes.len();
         let mut workload = Workload::with_capacity(descs.len(), count);
         for (index, (value, desc)) in graph.values().iter().zip(&descs).enumerate() {
             let (made_in, kept_until) = (segments.made_in[index], segments.kept_until[index]);
             let home = match value.home {
+                Some(Region::Weight(constant)) if weights[constant].is_none() => None,
                 Some(Region::Input(_) | Region::Weight(_) | Region::Variable(_)) => value.home,
                 _ if made_in == segment => {
                     value.home.or((kept_until > segment).then_some(Region::Kept(index)))

@@ -1,48 +1,30 @@
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use ar_core::device::{Device, Shortcuts};
-use ar_core::graph::{Segments, Stored, Twins, ValueId};
+use ar_core::device::Device;
+use ar_core::graph::ValueId;
 use ar_core::{DType, ForkSafe, ForkSafeGuard, Graph, HostBuffer, Result, TensorDesc, ensure};
-use ar_plan::{Planner, Reuse};
 use lru::LruCache;
 use serde_json::{Map, Value};
 
-use crate::plan::{PlanKey, Source};
-use crate::shapes::{Evaluate, Shapes};
-use crate::{Plan, Stats, Tensor};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub reuse: Reuse,
-    /// How many plans to keep. The least recently used goes first.
-    pub cached_plans: NonZeroUsize,
-    /// For debugging: every node ends before the next starts, and launching waits for them all.
-    pub sync_each_node: bool,
-    /// For debugging: every node is tried for memory faults before it runs.
-    pub check: bool,
-    pub shortcuts: Shortcuts,
-    /// Whether it does work of the library's own, and so takes no number and is not observed.
-    pub is_internal: bool,
-    /// How the host does the arithmetic that shapes need.
-    pub evaluate: Evaluate,
-}
+use crate::loaded::{LoadedGraph, upload};
+use crate::plan::PlanKey;
+use crate::shapes::Shapes;
+use crate::{Options, Plan, Stats, Tensor};
 
 /// A graph on a device, with its weights, its variables and its cached plans.
 pub struct Runner {
     device: Arc<dyn Device>,
     id: u64,
     pub(crate) options: Options,
-    pub(crate) weights: Vec<Tensor>,
     state: ForkSafe<State>,
     stats: Stats,
     runs_begun: AtomicU64,
 }
 
 struct State {
-    source: Source,
+    source: Arc<LoadedGraph>,
     /// Plans of its graph.
     plans: LruCache<PlanKey, Arc<Plan>>,
     variables: Vec<Tensor>,
@@ -51,41 +33,24 @@ struct State {
 }
 
 impl Runner {
-    pub fn new(graph: Graph, device: Arc<dyn Device>, options: Options) -> Result<Arc<Self>> {
+    pub fn new(graph: Arc<Graph>, device: Arc<dyn Device>, options: Options) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         ensure!(
             graph.nodes().iter().any(|node| !node.op.is_view()),
             "graph {:?} computes nothing; give it an output",
             graph.name()
         );
-        let upload = |stored: &Stored| match stored.on_host {
-            true => Tensor::on_host(&device, stored.desc, &stored.data),
-            false => Tensor::from_bytes(&device, stored.desc, &stored.data),
-        };
-        let share = |stored: &Stored| match device.shares_host_memory() {
-            true => Tensor::over_host(&device, stored.desc, stored.data.clone().into()),
-            false => upload(stored),
-        };
-        let weights = graph.constants().iter().map(share).collect::<Result<_>>()?;
-        let segments = Arc::new(Segments::of(&graph));
-        let is_dynamic = !graph.dim_names().is_empty() || segments.segments.len() > 1;
-        let variables = graph.variables().iter().map(upload).collect::<Result<_>>()?;
+        let variables =
+            graph.variables().iter().map(|x| upload(&device, x)).collect::<Result<_>>()?;
         let workspace = new_workspace(&device, 0)?;
         let id = if options.is_internal { 0 } else { NEXT_ID.fetch_add(1, Ordering::Relaxed) };
-        let source = Source {
-            twins: Arc::new(Twins::of(&graph, &segments)),
-            planner: Arc::new(Planner::new(options.reuse, is_dynamic)),
-            graph: Arc::new(graph),
-            segments,
-            runner_id: id,
-        };
+        let source = LoadedGraph::new(graph, &device, options, id, None)?;
         let plans = LruCache::sparse(options.cached_plans);
         let state = ForkSafe::new(State { source, plans, variables, workspace });
         Ok(Arc::new(Self {
             device,
             id,
             options,
-            weights,
             state,
             stats: Stats::default(),
             runs_begun: AtomicU64::new(0),
@@ -110,8 +75,14 @@ impl Runner {
         format!("{}Runner_{}", self.graph().name(), self.id)
     }
 
+    /// The graph that runs. `Graph::written` gives the one that it was compiled from.
     pub fn graph(&self) -> Arc<Graph> {
         self.state.lock().source.graph.clone()
+    }
+
+    /// What the optimiser did, and nearly did, if `Options::logs_changes`.
+    pub fn optimiser_log(&self) -> Vec<String> {
+        self.state.lock().source.log.clone()
     }
 
     pub(crate) fn next_run_number(&self) -> u64 {
@@ -162,7 +133,7 @@ impl Runner {
         &self,
         mut state: ForkSafeGuard<State>,
         start: Instant,
-        source: Source,
+        source: Arc<LoadedGraph>,
         segment: usize,
         key: PlanKey,
         shapes: impl FnOnce(&Graph, &[usize]) -> Result<Shapes>,
@@ -190,17 +161,18 @@ impl Runner {
         Ok(plan)
     }
 
-    /// Changes a node's parameters for later setups. Plans that exist keep the old ones.
+    /// Changes a written node's parameters, and compiles again. Plans that exist keep the old ones.
     pub fn set_params(&self, node: usize, changes: Map<String, Value>) -> Result<()> {
         // Inference may call a user's code, which must not run under the lock.
         loop {
-            let graph = self.graph();
-            ensure!(node < graph.nodes().len(), "the node was added after this runner was made");
-            let changed = Arc::new(graph.with_params(node, changes.clone(), self.id)?);
+            let old = self.state.lock().source.clone();
+            let written = old.graph.written();
+            ensure!(node < written.nodes().len(), "the node was added after this runner was made");
+            let changed = Arc::new(written.with_params(node, changes.clone(), self.id)?);
+            let new = LoadedGraph::new(changed, &self.device, self.options, self.id, Some(&old))?;
             let mut state = self.state.lock();
-            if Arc::ptr_eq(&state.source.graph, &graph) {
-                state.source.twins = Arc::new(Twins::of(&changed, &state.source.segments));
-                state.source.graph = changed;
+            if Arc::ptr_eq(&state.source, &old) {
+                state.source = new;
                 let _old = std::mem::replace(
                     &mut state.plans,
                     LruCache::sparse(self.options.cached_plans),

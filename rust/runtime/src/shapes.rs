@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ar_core::graph::ValueId;
+use ar_compile::Evaluate;
+use ar_core::graph::{Computed, Segments, Twins, ValueId};
 use ar_core::program::Region;
 use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, TensorDesc, ensure};
 use serde_json::Value as Json;
-
-use crate::plan::Source;
 
 /// No parameter is longer: a slice has three numbers for each of eight axes.
 const MAX_PARAMETER_ELEMENTS: usize = 64;
@@ -17,10 +16,6 @@ pub(crate) fn check_parameter(desc: &TensorDesc) -> Result<()> {
     ensure!(desc.elements() <= MAX_PARAMETER_ELEMENTS, "a {desc} is too long to be a parameter");
     Ok(())
 }
-
-/// Computes one operator on the host, from its inputs' descriptors and contents.
-pub type Evaluate =
-    fn(&Op, &[TensorDesc], &[&HostBuffer], &[TensorDesc]) -> Result<Vec<HostBuffer>>;
 
 /// What is known once the segments up to some one have been set up.
 #[derive(Clone)]
@@ -65,7 +60,7 @@ impl Shapes {
 
     pub fn op<'a>(&'a self, graph: &'a Graph, node: usize) -> &'a Op {
         let own = &graph.nodes()[node];
-        if own.late.is_empty() { &own.op } else { self.resolved.get(&node).unwrap_or(&own.op) }
+        if !own.has_stand_ins() { &own.op } else { self.resolved.get(&node).unwrap_or(&own.op) }
     }
 
     fn contents_of<'a>(&'a self, graph: &'a Graph, value: ValueId) -> &'a Arc<HostBuffer> {
@@ -78,11 +73,11 @@ impl Shapes {
     /// Returns, for each of the segment's nodes, an earlier one that is exactly like it, if one is known.
     pub fn add_segment(
         &mut self,
-        source: &Source,
+        (graph, segments, twins): (&Graph, &Segments, &Twins),
         index: usize,
+        runner_id: u64,
         evaluate: Evaluate,
     ) -> Result<Vec<Option<usize>>> {
-        let Source { graph, segments, twins, runner_id, .. } = source;
         let nodes = &segments.segments[index].nodes;
         let mut alike = Vec::with_capacity(nodes.len());
         for &node in nodes {
@@ -97,15 +92,28 @@ impl Shapes {
                 }
             } else {
                 self.add_node(graph, node, evaluate)
-                    .map_err(|error: Error| error.within(graph.label(node, *runner_id)))?;
+                    .map_err(|error: Error| error.within(graph.label(node, runner_id)))?;
             }
         }
         Ok(alike)
     }
 
+    /// What is wrong with these lengths, in the terms of the graph as it was written.
+    pub fn written_error(
+        graph: &Graph,
+        lengths: &[usize],
+        runner_id: u64,
+        evaluate: Evaluate,
+    ) -> Option<Error> {
+        let written = &graph.origins()?.written;
+        let segments = Segments::of(written);
+        let parts = (&**written, &segments, &Twins::of(written, &segments));
+        Self::new(written, lengths).ok()?.add_segment(parts, 0, runner_id, evaluate).err()
+    }
+
     fn add_node(&mut self, graph: &Graph, index: usize, evaluate: Option<Evaluate>) -> Result<()> {
         let node = &graph.nodes()[index];
-        if !node.late.is_empty() {
+        if node.has_stand_ins() {
             let parameter = |late: &'_ ar_core::graph::Late| {
                 let desc = &self.descs[late.value];
                 check_parameter(desc)?;
@@ -114,8 +122,14 @@ impl Shapes {
                     to_json(desc.dtype(), desc.shape(), self.contents_of(graph, late.value)),
                 ))
             };
-            let op =
-                node.op.with_late(node.late.iter().map(parameter).collect::<Result<Vec<_>>>()?)?;
+            let computed = |Computed { place, numbers, is_list }: &Computed| {
+                let values =
+                    numbers.iter().map(|x| x.value(&self.dim_lengths)).collect::<Option<Vec<_>>>();
+                let values = values.ok_or_else(|| Error::new("a length overflows 64 bits"))?;
+                Ok((place.clone(), if *is_list { values.into() } else { values[0].into() }))
+            };
+            let values = node.late.iter().map(parameter).chain(node.computed.iter().map(computed));
+            let op = node.op.with_late(values.collect::<Result<_>>()?)?;
             self.resolved.insert(index, op);
         }
         let outputs =

@@ -1,13 +1,13 @@
 use std::ops::Range;
 use std::slice;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ar_core::device::{Device, Run};
 use ar_core::op::check_capacity;
 use ar_core::{Error, ForkSafe, HostBuffer, Memory, ProcessId, Result, TensorDesc, ensure};
 
-use crate::timeline::{Footprint, Timeline, check_not_in_operator};
+use crate::timeline::{Footprint, Reservation, check_not_in_operator};
 
 /// A tensor in a device's memory. Clones share it.
 #[derive(Clone)]
@@ -106,12 +106,12 @@ impl Tensor {
             from.name(),
             to.name()
         );
-        let _timeline = Self::lock(&footprint)?;
+        let _alone = Self::reserve(footprint)?;
         source.check_contents()?;
         if len < self.desc().bytes() {
             self.check_contents()?;
         }
-        // SAFETY: no run is using either, and none can start while the timeline is locked. They
+        // SAFETY: no run is using either, and none can start while it is reserved. They
         // are apart, the target is long enough, and a slice is made only of the host's memory.
         unsafe {
             match (source.is_on_host(), self.is_on_host()) {
@@ -130,29 +130,29 @@ impl Tensor {
         Ok(())
     }
 
-    fn lock(footprint: &Footprint) -> Result<MutexGuard<'static, Timeline>> {
-        check_not_in_operator().map(|()| Timeline::lock_for_host(footprint))
+    fn reserve(footprint: Footprint) -> Result<Reservation> {
+        check_not_in_operator().map(|()| Reservation::for_host(footprint))
     }
 
     /// Waits for every run that uses the tensor. Fails if the one that wrote it failed.
     pub fn synchronize(&self) -> Result<()> {
-        let _timeline = Self::lock(&Footprint::new([(self.span(), true)]))?;
+        let _alone = Self::reserve(Footprint::new([(self.span(), true)]))?;
         self.check_contents()
     }
 
     /// Waits for the run that writes the tensor, and copies it to the host.
     pub fn read(&self) -> Result<HostBuffer> {
         let mut bytes = HostBuffer::zeroed(self.desc().bytes())?;
-        let _timeline = Self::lock(&Footprint::new([(self.span(), false)]))?;
+        let _alone = Self::reserve(Footprint::new([(self.span(), false)]))?;
         self.check_contents()?;
-        // SAFETY: no run is writing the tensor, and none can start while the timeline is locked.
+        // SAFETY: no run is writing the tensor, and none can start while it is reserved.
         unsafe { self.device().download(&self.0.memory, &mut bytes) }.map(|()| bytes)
     }
 
     /// Waits for every run that uses the tensor, and overwrites it.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        let _timeline = Self::lock(&Footprint::new([(self.span(), true)]))?;
-        // SAFETY: no run is using the tensor, and none can start while the timeline is locked.
+        let _alone = Self::reserve(Footprint::new([(self.span(), true)]))?;
+        // SAFETY: no run is using the tensor, and none can start while it is reserved.
         unsafe { self.upload(bytes) }?;
         *self.0.producer.lock() = None;
         Ok(())
@@ -204,7 +204,7 @@ impl Tensor {
 }
 
 /// For an unfinished run that `launcher` started.
-pub(crate) fn check_not_forked(launcher: ProcessId) -> Result<()> {
+pub fn check_not_forked(launcher: ProcessId) -> Result<()> {
     ensure!(
         launcher == ProcessId::current(),
         "the process forked during a run, which goes on in the parent alone; wait before forking"

@@ -20,7 +20,7 @@ const MAX_IN_FLIGHT: usize = 64;
 type Spans = SmallVec<[Range<usize>; 8]>;
 
 /// The addresses that something reads and writes. Each list is ordered by start.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Footprint {
     reads: Spans,
     writes: Spans,
@@ -67,10 +67,9 @@ impl Footprint {
 
 /// The runs that have been launched and may not have ended, oldest first.
 ///
-/// A run depends only on earlier ones and never needs this lock to end, so waiting for one while
-/// holding the lock cannot deadlock.
+/// Its lock is held only to read or change these lists: never while a device works or is awaited.
 #[derive(Default)]
-pub(crate) struct Timeline {
+struct Timeline {
     runs: VecDeque<(Arc<dyn Run>, Arc<Footprint>)>,
     claims: Vec<Arc<Claim>>,
 }
@@ -78,11 +77,12 @@ pub(crate) struct Timeline {
 struct Claim {
     owner: ThreadId,
     footprint: Footprint,
+    /// Whether its owner goes on to make other claims while it holds this one.
+    is_lasting: bool,
     released: Monitor<bool>,
 }
 
-/// Keeps other threads off some memory until it is dropped: between the segments of a run, or
-/// during a plain call.
+/// Keeps other threads off some memory until it is dropped.
 pub(crate) struct Reservation(Arc<Claim>);
 
 thread_local! {
@@ -91,32 +91,49 @@ thread_local! {
 }
 
 impl Reservation {
-    pub fn new(footprint: Footprint) -> Self {
-        Self::under(Timeline::lock_unreserved(&footprint), footprint)
+    /// For the time between the segments of a run too.
+    pub fn for_whole_run(footprint: Footprint) -> Self {
+        Self::under(Timeline::lock_unreserved(&footprint), footprint, true)
     }
 
-    /// Waits for the runs that conflict with it too.
-    pub fn when_idle(footprint: Footprint) -> Self {
-        let mut timeline = Timeline::lock_unreserved(&footprint);
-        if timeline.conflicting(&footprint).next().is_some() {
+    /// For a copy or a plain call. It waits for the runs that conflict with it.
+    pub fn for_host(footprint: Footprint) -> Self {
+        let timeline = Timeline::lock_unreserved(&footprint);
+        let earlier = timeline.conflicting(&footprint);
+        let reservation = Self::under(timeline, footprint, false);
+        earlier.iter().for_each(|run| drop(run.wait()));
+        reservation
+    }
+
+    /// For submitting a run, with the runs that it has to follow. It waits for room.
+    pub fn for_launch(footprint: &Footprint) -> (Self, Vec<Arc<dyn Run>>) {
+        loop {
+            let timeline = Timeline::lock_unreserved(footprint);
+            if timeline.runs.len() < MAX_IN_FLIGHT {
+                let earlier = timeline.conflicting(footprint);
+                return (Self::under(timeline, footprint.clone(), false), earlier);
+            }
+            let oldest = timeline.runs[0].0.clone();
             drop(timeline);
-            timeline = Timeline::lock_for_host(&footprint);
+            oldest.wait().ok();
         }
-        Self::under(timeline, footprint)
     }
 
-    fn under(mut timeline: MutexGuard<Timeline>, footprint: Footprint) -> Self {
-        let mut spare = SPARE.take();
+    /// From now on the run keeps others in order.
+    pub fn hand_over(self, run: Arc<dyn Run>, footprint: Arc<Footprint>) {
+        Timeline::lock().runs.push_back((run, footprint));
+    }
+
+    fn under(mut timeline: MutexGuard<Timeline>, footprint: Footprint, is_lasting: bool) -> Self {
+        let (mut spare, released) = (SPARE.take(), Monitor::new(false));
         let claim = match spare.as_mut().and_then(Arc::get_mut) {
             Some(unused) => {
-                (unused.footprint, unused.released) = (footprint, Monitor::new(false));
+                *unused = Claim { owner: unused.owner, footprint, is_lasting, released };
                 spare.expect("it was just changed")
             }
-            None => Arc::new(Claim {
-                owner: thread::current().id(),
-                footprint,
-                released: Monitor::new(false),
-            }),
+            None => {
+                Arc::new(Claim { owner: thread::current().id(), footprint, is_lasting, released })
+            }
         };
         timeline.claims.push(claim.clone());
         Self(claim)
@@ -138,7 +155,7 @@ static TIMELINE: PerProcess<Mutex<Timeline>> = PerProcess::new();
 pub fn await_writes(span: Range<usize>) {
     // An operator's own views are ready, though the run that they are part of has not ended.
     if !is_in_operator() {
-        drop(Timeline::lock_for_host(&Footprint::new([(span, false)])));
+        drop(Reservation::for_host(Footprint::new([(span, false)])));
     }
 }
 
@@ -160,53 +177,33 @@ pub fn drain() {
 }
 
 impl Timeline {
-    pub fn lock() -> MutexGuard<'static, Self> {
+    fn lock() -> MutexGuard<'static, Self> {
         let mut timeline = lock(TIMELINE.get());
         timeline.runs.retain(|(run, _)| !run.has_ended());
         timeline
     }
 
-    /// Locks once no other thread has reserved any of `footprint`. A thread with a reservation has
-    /// had its turn and never waits here, so no two can wait for each other.
+    /// Locks once no other thread has reserved any of `footprint`.
+    ///
+    /// A thread with a lasting claim has had its turn, and waits only for brief claims. Their owners
+    /// wait only for runs, which need no claim to end. So no two threads wait for each other.
     fn lock_unreserved(footprint: &Footprint) -> MutexGuard<'static, Self> {
         loop {
             let timeline = Self::lock();
-            let is_owner = || timeline.claims.iter().any(|c| c.owner == thread::current().id());
-            let blocking = timeline.claims.iter().find(|c| c.footprint.conflicts_with(footprint));
-            let Some(claim) = blocking.filter(|_| !is_owner()).cloned() else { return timeline };
+            let is_own = |claim: &Arc<Claim>| claim.owner == thread::current().id();
+            let blocks = |claim: &&Arc<Claim>| {
+                claim.footprint.conflicts_with(footprint)
+                    && !is_own(claim)
+                    && !(claim.is_lasting && timeline.claims.iter().any(is_own))
+            };
+            let Some(claim) = timeline.claims.iter().find(blocks).cloned() else { return timeline };
             drop(timeline);
             drop(claim.released.wait_until(|released| *released, None));
         }
     }
 
-    /// Locks once there is room for another run.
-    pub fn lock_with_room(footprint: &Footprint) -> MutexGuard<'static, Self> {
-        loop {
-            let timeline = Self::lock_unreserved(footprint);
-            if timeline.runs.len() < MAX_IN_FLIGHT {
-                return timeline;
-            }
-            let oldest = timeline.runs[0].0.clone();
-            drop(timeline);
-            oldest.wait().ok();
-        }
-    }
-
-    /// Locks once no run conflicts with `footprint`. None can start while the lock is held.
-    pub fn lock_for_host(footprint: &Footprint) -> MutexGuard<'static, Self> {
-        // Most of the waiting is done unlocked, so that unrelated launches go on meanwhile.
-        let known: Vec<_> = Self::lock().conflicting(footprint).cloned().collect();
-        known.iter().for_each(|run| drop(run.wait()));
-        let timeline = Self::lock_unreserved(footprint);
-        timeline.conflicting(footprint).for_each(|run| drop(run.wait()));
-        timeline
-    }
-
-    pub fn conflicting(&self, footprint: &Footprint) -> impl Iterator<Item = &Arc<dyn Run>> {
-        self.runs.iter().filter(|(_, other)| other.conflicts_with(footprint)).map(|(run, _)| run)
-    }
-
-    pub fn push(&mut self, run: Arc<dyn Run>, footprint: Arc<Footprint>) {
-        self.runs.push_back((run, footprint));
+    fn conflicting(&self, footprint: &Footprint) -> Vec<Arc<dyn Run>> {
+        let runs = self.runs.iter().filter(|(_, other)| other.conflicts_with(footprint));
+        runs.map(|(run, _)| run.clone()).collect()
     }
 }

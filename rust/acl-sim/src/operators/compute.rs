@@ -9,7 +9,7 @@ use ar_kernels::{Rows, Walk};
 
 use super::Number::{self, Float, Int};
 use super::view::Live;
-use super::{Kind, Operands, axis_of, outputs, reduced_axes};
+use super::{Kind, Operands, axis_of, reduced_axes};
 use crate::state::{Outcome, Refusal, violation};
 
 fn undefined(what: impl ToString) -> Refusal {
@@ -23,7 +23,7 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
     // SAFETY: the caller's promise. Each operator here reads all that it needs before it writes.
     let tensors: Vec<_> =
         operands.tensors.iter().map(|view| unsafe { Live::new(view.clone()) }).collect();
-    let (x, out) = (&tensors[0], &tensors[outputs(operator, tensors.len()).start]);
+    let (x, out) = (&tensors[0], &tensors[operands.outputs().start]);
     let spread = |port: usize| tensors[port].map(|view| view.broadcast(&out.dims));
     let Operands { scalars, ints, .. } = operands;
     match operator {
@@ -41,7 +41,7 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
                 reduced_axes(operator, operands).iter().map(|&axis| axis_of(axis, x)).collect();
             along(operator, x, &axes, out)?;
         }
-        RmsNorm | LayerNorm => normalize(operator, &tensors, operands.epsilon),
+        RmsNorm | LayerNorm => normalize(operator, &tensors, operands),
         RotaryPositionEmbedding => {
             let (xs, cos, sin, size) =
                 (x.floats(), spread(1).floats(), spread(2).floats(), x.dims[3]);
@@ -57,9 +57,22 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
         Cumsum => along(operator, x, &[axis_of(ints[0], x)], out)?,
         Topk => top(&tensors, axis_of(ints[1], x), ints[2] != 0),
         Gather | Scatter => index_elements(&tensors, axis_of(ints[0], x), ints.get(1).copied())?,
+        Cat => {
+            let (axis, parts) = (axis_of(ints[0], out), &tensors[..tensors.len() - 1]);
+            let (outer, bytes) = (
+                out.dims[..axis].iter().product(),
+                Vec::from_iter(parts.iter().map(|x| x.bytes())),
+            );
+            let row = |at: usize| {
+                bytes
+                    .iter()
+                    .flat_map(move |all| &all[all.len() / outer * at..][..all.len() / outer])
+            };
+            out.write_bytes(&Vec::from_iter((0..outer).flat_map(row).copied()));
+        }
         Flip => {
             let mut bytes = x.bytes().into_owned();
-            for axis in operands.list.iter().map(|&axis| axis_of(axis, x)) {
+            for axis in operands.lists[0].iter().map(|&axis| axis_of(axis, x)) {
                 let row = x.dims[axis + 1..].iter().product::<usize>() * x.kind.size();
                 bytes = bytes
                     .chunks(row * x.dims[axis])
@@ -238,7 +251,8 @@ fn along(operator: Operator, x: &Live, axes: &[usize], out: &Live) -> Outcome {
     Ok(())
 }
 
-fn normalize(operator: Operator, tensors: &[Live], epsilon: f64) {
+fn normalize(operator: Operator, tensors: &[Live], operands: &Operands) {
+    let epsilon = operands.doubles[0];
     let (xs, weight, centres) = (tensors[0].floats(), tensors[1].floats(), operator == LayerNorm);
     let (width, bias) =
         (weight.len(), if centres { tensors[2].floats() } else { vec![0.0; weight.len()] });
@@ -252,7 +266,7 @@ fn normalize(operator: Operator, tensors: &[Live], epsilon: f64) {
         scales.push(scale);
     }
     let figures = if centres { vec![results, means, scales] } else { vec![results, scales] };
-    tensors[outputs(operator, tensors.len())]
+    tensors[operands.outputs()]
         .iter()
         .zip(figures)
         .for_each(|(out, values)| out.write_floats(values));

@@ -16,35 +16,32 @@ use ar_acl_sys::{Argument, Operator};
 #[derive(Clone, Default)]
 pub struct Operands {
     pub tensors: Vec<View>,
+    /// For each tensor, whether the operator's row says that it is written.
+    pub written: Vec<bool>,
     pub scalars: Vec<Number>,
-    /// No operator has more than one array.
-    pub list: Vec<i64>,
+    pub lists: Vec<Vec<i64>>,
     /// Integers, flags and dtypes.
     pub ints: Vec<i64>,
-    pub epsilon: f64,
+    pub doubles: Vec<f64>,
 }
 
 impl Operands {
+    /// Takes an argument that has no descriptor, and passes over any other.
     pub fn add_plain(&mut self, argument: Argument) {
         match argument {
             Argument::Int(value) => self.ints.push(value),
             Argument::Int8(value) => self.ints.push(value.into()),
             Argument::Bool(value) => self.ints.push(value.into()),
             Argument::DataType(value) => self.ints.push(value.into()),
-            Argument::Double(value) => self.epsilon = value,
-            Argument::Tensor(_) | Argument::Scalar(_) | Argument::IntArray(_) => {}
+            Argument::Double(value) => self.doubles.push(value),
+            _ => {}
         }
     }
-}
 
-/// Which of an operator's `count` tensors it writes.
-pub fn outputs(operator: Operator, count: usize) -> Range<usize> {
-    match operator {
-        _ if operator.name().starts_with("aclnnInplace") => 0..1,
-        Operator::Topk => 1..count,
-        Operator::RmsNorm => 2..count,
-        Operator::LayerNorm => 3..count,
-        _ => count - 1..count,
+    /// The tensors that are written. They are adjacent in every operator.
+    pub fn outputs(&self) -> Range<usize> {
+        let first = self.written.iter().position(|&is_written| is_written).unwrap_or(0);
+        first..first + self.written.iter().filter(|&&is_written| is_written).count()
     }
 }
 
@@ -59,7 +56,7 @@ fn reduced_axes(operator: Operator, operands: &Operands) -> Vec<i64> {
         Operator::ProdDim | Operator::ArgMax | Operator::ArgMin | Operator::Softmax => {
             vec![operands.ints[0]]
         }
-        _ if operands.list.is_empty() => (0..operands.tensors[0].dims.len() as i64).collect(),
-        _ => operands.list.clone(),
+        _ if operands.lists[0].is_empty() => (0..operands.tensors[0].dims.len() as i64).collect(),
+        _ => operands.lists[0].clone(),
     }
 }

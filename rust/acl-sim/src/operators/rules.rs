@@ -5,7 +5,7 @@
 use ar_acl_sys::Operator::{self, *};
 
 use super::Kind::{self, *};
-use super::{Number, Operands, View, axis_of, outputs, reduced_axes};
+use super::{Number, Operands, View, axis_of, reduced_axes};
 
 type Checked<T = ()> = Result<T, String>;
 
@@ -135,8 +135,8 @@ fn check_product(x: &View, y: &View, out: &View, cube_math_type: i64) -> Checked
 }
 
 fn check_shapes(operator: Operator, operands: &Operands) -> Checked {
-    let Operands { tensors, ints, list, scalars, .. } = operands;
-    let (x, out) = (&tensors[0], &tensors[outputs(operator, tensors.len()).start]);
+    let Operands { tensors, ints, lists, scalars, .. } = operands;
+    let (x, out) = (&tensors[0], &tensors[operands.outputs().start]);
     let shapes =
         |views: &[View]| broadcast(&views.iter().map(|view| &view.dims[..]).collect::<Vec<_>>());
     match operator {
@@ -173,7 +173,19 @@ fn check_shapes(operator: Operator, operands: &Operands) -> Checked {
             has_dims(&tensors[2], index)
                 .and(has_dims(out, if operator == Gather { index } else { &x.dims }))
         }
-        Flip => checked_axes(list, x).and(has_dims(out, &x.dims)),
+        Cat => {
+            let (axis, mut dims) = (checked_axes(&ints[..1], x)?[0], out.dims.clone());
+            require(dims.len() == x.dims.len(), || "the output has another rank".to_owned())?;
+            let mut total = 0;
+            for part in &tensors[..tensors.len() - 1] {
+                dims[axis] = part.dims.get(axis).copied().unwrap_or(0);
+                total += dims[axis];
+                has_dims(part, &dims)?;
+            }
+            dims[axis] = total;
+            has_dims(out, &dims)
+        }
+        Flip => checked_axes(&lists[0], x).and(has_dims(out, &x.dims)),
         GatherV2 | InplaceIndexCopy => {
             let (axis, index) = (checked_axes(ints, x)?[0], &tensors[1].dims);
             require(operator == GatherV2 || index.len() == 1, || {
@@ -183,7 +195,7 @@ fn check_shapes(operator: Operator, operands: &Operands) -> Checked {
         }
         RmsNorm | LayerNorm => {
             let (leading, width) = x.dims.split_at(x.dims.len() - 1);
-            require(operator == RmsNorm || list[..] == [width[0] as i64], || {
+            require(operator == RmsNorm || lists[0][..] == [width[0] as i64], || {
                 "only the last axis is simulated".into()
             })?;
             let (weights, results) = tensors[1..].split_at(if operator == RmsNorm { 1 } else { 2 });
@@ -228,7 +240,7 @@ pub fn check(operator: Operator, operands: &Operands) -> Checked<usize> {
     check_kinds(operator, operands)?;
     check_shapes(operator, operands)?;
     let takes_strided_output = operator == InplaceCopy;
-    let written = &tensors[outputs(operator, tensors.len())];
+    let written = &tensors[operands.outputs()];
     require(takes_strided_output || written.iter().all(View::is_contiguous), || {
         "an output is strided".into()
     })?;

@@ -107,6 +107,7 @@ pub struct View {
     pub strides: Vec<usize>,
     pub offset: usize,
     pub storage: usize,
+    pub format: ar_core::Format,
 }
 
 impl View {

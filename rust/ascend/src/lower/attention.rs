@@ -1,11 +1,11 @@
-use ar_acl_sys::Operator;
+use ar_acl_sys::{Library, Operator};
 use ar_core::op::{PagedAttention, Rope};
-use ar_core::{DType, Result};
+use ar_core::{DType, Result, Signature};
 
-use super::builder::Arg::{In, Out};
-use super::builder::{Builder, accepts, float, int, widened};
+use super::aclnn;
+use super::builder::{Builder, float};
 use super::matmul::product;
-use super::view::Tensor;
+use super::view::Strided;
 
 /// The fused rotation takes head sizes and head counts below these.
 const FUSED_HEAD_SIZE: usize = 896;
@@ -13,44 +13,30 @@ const FUSED_HEADS: usize = 1000;
 /// Attention takes as many tokens at a time as have this many bytes of keys or values.
 const GATHERED_BYTES: usize = 64 << 20;
 
+pub(super) fn has_rope(library: &Library, inputs: &[Signature]) -> bool {
+    let (fused, length) =
+        (Operator::RotaryPositionEmbedding, |x: &Signature| x.dims[1].known().unwrap_or(1));
+    let (size, heads) =
+        (length(&inputs[2]), length(&inputs[0]).max(length(&inputs[1])) / length(&inputs[2]));
+    library.phases(fused).is_some()
+        && fused.takes_dtype(inputs[0].dtype)
+        && size < FUSED_HEAD_SIZE
+        && heads < FUSED_HEADS
+}
+
 pub(super) fn rope(
     b: &mut Builder,
     params: &Rope,
-    inputs: &[Tensor],
-    outputs: &[Tensor],
+    inputs: &[Strided],
+    outputs: &[Strided],
 ) -> Result<()> {
     let [tokens, size] = [0, 1].map(|axis| inputs[2].dims[axis]);
     let [cos, sin] = [2, 3].map(|port| inputs[port].reshaped(&[1, tokens, 1, size]));
     for (x, out) in inputs.iter().zip(outputs).filter(|(x, _)| !x.is_empty()) {
-        let (heads, fused) = (x.dims[1] / size, Operator::RotaryPositionEmbedding);
-        let [x, out] = [x, out].map(|t| t.reshaped(&[1, tokens, heads, size]));
-        if b.has(fused) && accepts(fused, x.dtype) && size < FUSED_HEAD_SIZE && heads < FUSED_HEADS
-        {
-            b.call(fused, [In(x), In(cos), In(sin), int(params.interleaved.into()), Out(out)])?;
-        } else {
-            rotate_in_steps(b, params, [x, cos, sin], out)?;
-        }
+        let [x, out] = [x, out].map(|t| t.reshaped(&[1, tokens, x.dims[1] / size, size]));
+        b.call(aclnn::RotaryPositionEmbedding(x, cos, sin, params.interleaved.into(), out))?;
     }
     Ok(())
-}
-
-fn rotate_in_steps(b: &mut Builder, params: &Rope, inputs: [Tensor; 3], out: Tensor) -> Result<()> {
-    let (dtype, half) = (widened(out.dtype), out.dims[3] / 2);
-    let [x, cos, sin] = inputs.map(|input| b.cast(input, dtype));
-    let (x, cos, sin) = (x?, cos?, sin?);
-    let part = |t: Tensor, which: usize| match params.interleaved {
-        true => t.stepped(3, which, half, 2),
-        false => t.narrowed(3, which * half, half),
-    };
-    let seconds = part(x, 1);
-    let negated =
-        b.make(dtype, &seconds.dims, |b, out| b.call(Operator::Neg, [In(seconds), Out(out)]))?;
-    let turned = b.temporary(dtype, &x.dims)?;
-    b.copy(part(turned, 0), negated)?;
-    b.copy(part(turned, 1), part(x, 0))?;
-    let along = b.pair(Operator::Mul, x, cos, dtype, &x.dims)?;
-    let across = b.pair(Operator::Mul, turned, sin, dtype, &x.dims)?;
-    b.through(dtype, out, |b, out| b.pair_into(Operator::Add, along, across, out))
 }
 
 /// The fused attention operators take no float32, and read the lengths from the host, which would
@@ -58,8 +44,8 @@ fn rotate_in_steps(b: &mut Builder, params: &Rope, inputs: [Tensor; 3], out: Ten
 pub(super) fn paged(
     b: &mut Builder,
     params: &PagedAttention,
-    inputs: &[Tensor],
-    out: Tensor,
+    inputs: &[Strided],
+    out: Strided,
 ) -> Result<()> {
     let &[query, keys, values, table, lengths] = inputs else { unreachable!("it has five inputs") };
     let ([tokens, heads, key_size], [blocks, block_size, kv_heads]) =
@@ -68,7 +54,7 @@ pub(super) fn paged(
     if reach == 0 || blocks == 0 {
         return b.fill(out, 0);
     }
-    let dtype = widened(query.dtype);
+    let dtype = query.dtype.widened();
     let table = b.clamp(table, 0, blocks as i64 - 1)?;
     let (positions, query) = (b.counting(reach)?, b.cast(query, dtype)?);
     let per_token = reach * (kv_heads * key_size.max(value_size)).max(heads) * dtype.size();
@@ -85,13 +71,10 @@ pub(super) fn paged(
                 DType::Bool,
                 &[count, reach],
             )?;
-            let hide = |b: &mut Builder, t: Tensor, mask_dims: [usize; 4], value: f64| {
-                b.call(
-                    Operator::InplaceMaskedFillScalar,
-                    [Out(t), In(beyond.reshaped(&mask_dims)), float(value)],
-                )
+            let hide = |b: &mut Builder, t: Strided, mask_dims: [usize; 4], value: f64| {
+                b.call(aclnn::InplaceMaskedFillScalar(t, beyond.reshaped(&mask_dims), float(value)))
             };
-            let context = |b: &mut Builder, cache: Tensor| {
+            let context = |b: &mut Builder, cache: Strided| {
                 let taken = b.take(cache, 0, table.flat())?;
                 Ok::<_, ar_core::Error>(b.cast(taken, dtype)?.reshaped(&[
                     count,
@@ -108,12 +91,11 @@ pub(super) fn paged(
                 let keys = context(b, keys)?.permuted(&[0, 2, 3, 1]);
                 let query = query.reshaped(&[count, kv_heads, group, key_size]);
                 let raw = b.make(dtype, &score_dims, |b, raw| product(b, query, keys, raw))?;
-                b.call(Operator::Muls, [In(raw), float(params.scale_for(key_size)), Out(scores)])
+                b.call(aclnn::Muls(raw, float(params.scale_for(key_size)), scores))
             })?;
             hide(b, scores, [count, 1, 1, reach], f64::NEG_INFINITY)?;
-            let weights = b.make(dtype, &score_dims, |b, out| {
-                b.call(Operator::Softmax, [In(scores), int(3), Out(out)])
-            })?;
+            let weights =
+                b.make(dtype, &score_dims, |b, out| b.call(aclnn::Softmax(scores, 3, out)))?;
             // A token of length 0 has NaN weights, and 0 times a NaN left in the cache is NaN too.
             hide(b, weights, [count, 1, 1, reach], 0.0)?;
             let values = context(b, values)?;

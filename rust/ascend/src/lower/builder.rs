@@ -2,64 +2,25 @@
 
 use std::sync::Arc;
 
-use ar_acl_sys::{Operator, aclrtMemcpyKind};
+use ar_acl_sys::{Operator, ParamKind, aclrtMemcpyKind};
 use ar_core::device::{Lowering, Operand, TaskSpec};
 use ar_core::{DType, Error, Op, Result, TensorDesc};
 use smallvec::{SmallVec, smallvec};
 
-use super::view::Tensor;
-use crate::call::{Call, Param, Scalar};
-use crate::context::Current;
-use crate::executable::{Check, NpuKernel};
-use crate::status::AclResult;
-
-/// One parameter of a call.
-pub(super) enum Arg {
-    In(Tensor),
-    /// Written, and perhaps read too.
-    Out(Tensor),
-    Plain(Param),
-}
-
-pub(super) fn int(value: i64) -> Arg {
-    Arg::Plain(Param::Int(value))
-}
-
-pub(super) fn flag(value: bool) -> Arg {
-    Arg::Plain(Param::Bool(value))
-}
+use super::aclnn::{self, Request};
+use super::kernel::{Check, NpuKernel};
+use super::view::Strided;
+use crate::acl::call::{Call, Param, Scalar};
+use crate::acl::context::Current;
+use crate::acl::status::AclResult;
 
 /// A scalar for tensors of `dtype`. aclnn refuses a float beside integers.
-pub(super) fn scalar(dtype: DType, value: i64) -> Arg {
-    if dtype.is_float() {
-        float(value as f64)
-    } else {
-        Arg::Plain(Param::Scalar(Scalar::Int(value)))
-    }
+pub(super) fn scalar(dtype: DType, value: i64) -> Scalar {
+    if dtype.is_float() { float(value as f64) } else { Scalar::Int(value) }
 }
 
-pub(super) fn float(value: f64) -> Arg {
-    Arg::Plain(Param::Scalar(Scalar::Float(value)))
-}
-
-/// Whether the operator's page lists `dtype` for its data.
-pub(super) fn accepts(operator: Operator, dtype: DType) -> bool {
-    use DType::*;
-    use Operator::*;
-    let is_narrow_float = matches!(dtype, F16 | BF16 | F32);
-    match operator {
-        Cast => true,
-        Matmul | Addmm | Tanh | GeluV2 | Silu | LayerNorm | RmsNorm | RotaryPositionEmbedding => {
-            is_narrow_float
-        }
-        Relu => is_narrow_float || matches!(dtype, I8 | I32 | I64),
-        InplaceMaskedFillScalar => is_narrow_float || matches!(dtype, I8 | I32 | I64 | Bool),
-        Neg => dtype.is_float() || matches!(dtype, I8 | I32 | I64),
-        RemainderTensorTensor | Arange => dtype.is_float() || matches!(dtype, I32 | I64),
-        Erf => matches!(dtype, F16 | F32 | F64),
-        ArgMax | ArgMin | Clamp | Cumsum | Topk => !matches!(dtype, U16 | U32 | U64 | Bool),
-        _ => !matches!(dtype, U16 | U32 | U64),
-    }
+pub(super) fn float(value: f64) -> Scalar {
+    Scalar::Float(value)
 }
 
 /// Runs the first phase with addresses that stand for the real ones. They differ, because a copy
@@ -109,10 +70,6 @@ impl<'a> Builder<'a> {
         });
     }
 
-    pub fn has(&self, operator: Operator) -> bool {
-        self.cx.context.library.phases(operator).is_some()
-    }
-
     pub fn check_values(&mut self, op: &Op, inputs: &[TensorDesc]) {
         let ports = op.checked_inputs(inputs);
         if !ports.is_empty() {
@@ -126,40 +83,45 @@ impl<'a> Builder<'a> {
         self.push("MemcpyAsync", smallvec![source], smallvec![target], 0, NpuKernel::Memcpy(kind));
     }
 
-    pub fn temporary(&mut self, dtype: DType, dims: &[usize]) -> Result<Tensor> {
+    pub fn temporary(&mut self, dtype: DType, dims: &[usize]) -> Result<Strided> {
         let operand = Operand::Temporary(self.lowering.temporaries.len());
         self.lowering.temporaries.push(TensorDesc::new(dtype, dims)?);
-        Ok(Tensor::whole(operand, dtype, dims))
+        Ok(Strided::whole(operand, dtype, dims))
     }
 
-    pub fn call<const N: usize>(&mut self, operator: Operator, args: [Arg; N]) -> Result<()> {
+    pub fn call(&mut self, Request { operator, params }: Request) -> Result<()> {
         let name = operator.name();
         let phases = self.cx.context.library.phases(operator);
         let phases =
             phases.ok_or_else(|| Error::unsupported(format_args!("this CANN has no {name}")))?;
-        let tensors = || {
-            args.iter()
-                .filter_map(|arg| if let Arg::In(t) | Arg::Out(t) = arg { Some(t) } else { None })
-        };
-        if let Some(refused) =
-            tensors().find(|t| t.dtype != DType::Bool && !accepts(operator, t.dtype))
-        {
-            return Err(Error::unsupported(format_args!("{name} does not take {}", refused.dtype)));
-        }
-        let input_count = args.iter().filter(|arg| matches!(arg, Arg::In(_))).count();
         let (mut inputs, mut outputs) = (SmallVec::new(), SmallVec::new());
-        let param = |arg| match arg {
-            Arg::In(tensor) => {
-                inputs.push(tensor.operand);
-                Param::Tensor(Box::new(tensor.in_slot(inputs.len() - 1)))
+        for (param, kind) in params.iter().zip(operator.params()) {
+            for tensor in param.tensors() {
+                if tensor.dtype != DType::Bool && !operator.takes_dtype(tensor.dtype) {
+                    return Err(Error::unsupported(format_args!(
+                        "{name} does not take {}",
+                        tensor.dtype
+                    )));
+                }
+                if kind.is_written() {
+                    outputs.push(tensor.operand)
+                } else {
+                    inputs.push(tensor.operand)
+                }
             }
-            Arg::Out(tensor) => {
-                outputs.push(tensor.operand);
-                Param::Tensor(Box::new(tensor.in_slot(input_count + outputs.len() - 1)))
-            }
-            Arg::Plain(param) => param,
+        }
+        // A task's slots are its inputs and then its outputs.
+        let mut slots = [0.., inputs.len()..];
+        let placed = |(param, kind): (Param<Strided>, &ParamKind)| {
+            param.map(|tensor| {
+                tensor.in_slot(slots[usize::from(kind.is_written())].next().unwrap_or(0))
+            })
         };
-        let call = Call { operator, phases, params: args.into_iter().map(param).collect() };
+        let call = Call {
+            operator,
+            phases,
+            params: params.into_iter().zip(operator.params()).map(placed).collect(),
+        };
         let scratch = workspace_size(self.cx, &call)?;
         self.push(&name["aclnn".len()..], inputs, outputs, scratch, NpuKernel::Call(call));
         Ok(())
@@ -170,8 +132,8 @@ impl<'a> Builder<'a> {
         &mut self,
         dtype: DType,
         dims: &[usize],
-        fill: impl FnOnce(&mut Self, Tensor) -> Result<()>,
-    ) -> Result<Tensor> {
+        fill: impl FnOnce(&mut Self, Strided) -> Result<()>,
+    ) -> Result<Strided> {
         let made = self.temporary(dtype, dims)?;
         fill(self, made).map(|()| made)
     }
@@ -180,46 +142,46 @@ impl<'a> Builder<'a> {
     pub fn pair(
         &mut self,
         operator: Operator,
-        x: Tensor,
-        y: Tensor,
+        x: Strided,
+        y: Strided,
         dtype: DType,
         dims: &[usize],
-    ) -> Result<Tensor> {
+    ) -> Result<Strided> {
         self.make(dtype, dims, |b, out| b.pair_into(operator, x, y, out))
     }
 
     pub fn pair_into(
         &mut self,
         operator: Operator,
-        x: Tensor,
-        y: Tensor,
-        out: Tensor,
+        x: Strided,
+        y: Strided,
+        out: Strided,
     ) -> Result<()> {
         match operator {
             Operator::Add | Operator::Sub => {
-                self.call(operator, [Arg::In(x), Arg::In(y), scalar(x.dtype, 1), Arg::Out(out)])
+                self.call(aclnn::Add(x, y, scalar(x.dtype, 1), out).to(operator))
             }
-            _ => self.call(operator, [Arg::In(x), Arg::In(y), Arg::Out(out)]),
+            _ => self.call(aclnn::Mul(x, y, out).to(operator)),
         }
     }
 
     /// `source` broadcasts, and either may be strided.
-    pub fn copy(&mut self, target: Tensor, source: Tensor) -> Result<()> {
+    pub fn copy(&mut self, target: Strided, source: Strided) -> Result<()> {
         if target.is_empty() {
             return Ok(());
         }
-        self.call(Operator::InplaceCopy, [Arg::Out(target.signed()), Arg::In(source.signed())])
+        self.call(aclnn::InplaceCopy(target.signed(), source.signed()))
     }
 
-    pub fn contiguous(&mut self, x: Tensor) -> Result<Tensor> {
+    pub fn contiguous(&mut self, x: Strided) -> Result<Strided> {
         if x.is_contiguous() { Ok(x) } else { self.make(x.dtype, &x.dims, |b, out| b.copy(out, x)) }
     }
 
-    pub fn cast_into(&mut self, out: Tensor, x: Tensor) -> Result<()> {
-        self.call(Operator::Cast, [Arg::In(x), Arg::Plain(Param::DType(out.dtype)), Arg::Out(out)])
+    pub fn cast_into(&mut self, out: Strided, x: Strided) -> Result<()> {
+        self.call(aclnn::Cast(x, out.dtype, out))
     }
 
-    pub fn cast(&mut self, x: Tensor, dtype: DType) -> Result<Tensor> {
+    pub fn cast(&mut self, x: Strided, dtype: DType) -> Result<Strided> {
         if x.dtype == dtype {
             Ok(x)
         } else {
@@ -231,8 +193,8 @@ impl<'a> Builder<'a> {
     pub fn through(
         &mut self,
         dtype: DType,
-        out: Tensor,
-        fill: impl FnOnce(&mut Self, Tensor) -> Result<()>,
+        out: Strided,
+        fill: impl FnOnce(&mut Self, Strided) -> Result<()>,
     ) -> Result<()> {
         if dtype == out.dtype {
             return fill(self, out);
@@ -241,26 +203,24 @@ impl<'a> Builder<'a> {
         self.cast_into(out, wide)
     }
 
-    pub fn fill(&mut self, out: Tensor, value: i64) -> Result<()> {
+    pub fn fill(&mut self, out: Strided, value: i64) -> Result<()> {
         // aclnn converts no number to bool.
         let out = if out.dtype == DType::Bool { out.bits_as(DType::U8) } else { out.signed() };
-        self.call(Operator::InplaceFillScalar, [Arg::Out(out), scalar(out.dtype, value)])
+        self.call(aclnn::InplaceFillScalar(out, scalar(out.dtype, value)))
     }
 
     /// One element, for broadcasting.
-    pub fn constant(&mut self, dtype: DType, value: i64) -> Result<Tensor> {
+    pub fn constant(&mut self, dtype: DType, value: i64) -> Result<Strided> {
         self.make(dtype, &[1], |b, out| b.fill(out, value))
     }
 
     /// `0, 1, ..., count - 1`, as int32. `count` is above 0.
-    pub fn counting(&mut self, count: usize) -> Result<Tensor> {
+    pub fn counting(&mut self, count: usize) -> Result<Strided> {
         let [start, end, step] = [0, count as i64, 1].map(|value| scalar(DType::I32, value));
-        self.make(DType::I32, &[count], |b, out| {
-            b.call(Operator::Arange, [start, end, step, Arg::Out(out)])
-        })
+        self.make(DType::I32, &[count], |b, out| b.call(aclnn::Arange(start, end, step, out)))
     }
 
-    pub fn clamp_into(&mut self, out: Tensor, x: Tensor, low: i64, high: i64) -> Result<()> {
+    pub fn clamp_into(&mut self, out: Strided, x: Strided, low: i64, high: i64) -> Result<()> {
         // A bound past the type's range would wrap.
         let fit = |bound: i64| {
             if x.dtype == DType::I32 {
@@ -269,54 +229,45 @@ impl<'a> Builder<'a> {
                 bound
             }
         };
-        self.call(
-            Operator::Clamp,
-            [Arg::In(x), scalar(x.dtype, fit(low)), scalar(x.dtype, fit(high)), Arg::Out(out)],
-        )
+        self.call(aclnn::Clamp(x, scalar(x.dtype, fit(low)), scalar(x.dtype, fit(high)), out))
     }
 
-    pub fn clamp(&mut self, x: Tensor, low: i64, high: i64) -> Result<Tensor> {
+    pub fn clamp(&mut self, x: Strided, low: i64, high: i64) -> Result<Strided> {
         self.make(x.dtype, &x.dims, |b, out| b.clamp_into(out, x, low, high))
     }
 
     pub fn select_into(
         &mut self,
-        out: Tensor,
-        condition: Tensor,
-        x: Tensor,
-        y: Tensor,
+        out: Strided,
+        condition: Strided,
+        x: Strided,
+        y: Strided,
     ) -> Result<()> {
-        self.call(
-            Operator::SWhere,
-            [Arg::In(condition), Arg::In(x.signed()), Arg::In(y.signed()), Arg::Out(out.signed())],
-        )
+        self.call(aclnn::SWhere(condition, x.signed(), y.signed(), out.signed()))
     }
 
     pub fn select(
         &mut self,
         dims: &[usize],
-        condition: Tensor,
-        x: Tensor,
-        y: Tensor,
-    ) -> Result<Tensor> {
+        condition: Strided,
+        x: Strided,
+        y: Strided,
+    ) -> Result<Strided> {
         self.make(x.dtype, dims, |b, out| b.select_into(out, condition, x, y))
     }
 
     /// `indices` has one axis, and every one is on `axis`.
     pub fn take_into(
         &mut self,
-        out: Tensor,
-        x: Tensor,
+        out: Strided,
+        x: Strided,
         axis: usize,
-        indices: Tensor,
+        indices: Strided,
     ) -> Result<()> {
-        self.call(
-            Operator::GatherV2,
-            [Arg::In(x.signed()), int(axis as i64), Arg::In(indices), Arg::Out(out.signed())],
-        )
+        self.call(aclnn::GatherV2(x.signed(), axis as i64, indices, out.signed()))
     }
 
-    pub fn take(&mut self, x: Tensor, axis: usize, indices: Tensor) -> Result<Tensor> {
+    pub fn take(&mut self, x: Strided, axis: usize, indices: Strided) -> Result<Strided> {
         let mut dims = x.dims;
         dims[axis] = indices.len();
         self.make(x.dtype, &dims, |b, out| b.take_into(out, x, axis, indices))
@@ -326,15 +277,10 @@ impl<'a> Builder<'a> {
 /// `dtype` if the operator takes it. Otherwise a type that holds it exactly, where there is one.
 pub(super) fn working_type(operator: Operator, dtype: DType) -> DType {
     match dtype {
-        _ if accepts(operator, dtype) => dtype,
+        _ if operator.takes_dtype(dtype) => dtype,
         DType::F16 | DType::BF16 => DType::F32,
         DType::Bool | DType::I8 | DType::U8 | DType::I16 | DType::U16 => DType::I32,
         DType::U32 => DType::I64,
         _ => dtype,
     }
-}
-
-/// The type that a decomposition of several steps computes in, so that it rounds only once.
-pub(super) fn widened(dtype: DType) -> DType {
-    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }

@@ -10,10 +10,10 @@ use ar_core::task::CustomTask;
 use ar_core::{Format, Op, Result, TensorDesc};
 
 use super::builder::Builder;
-use super::view::Tensor;
-use crate::binary::DeviceFunction;
-use crate::context::Current;
-use crate::executable::NpuKernel;
+use super::kernel::NpuKernel;
+use super::view::Strided;
+use crate::acl::binary::DeviceFunction;
+use crate::acl::context::Current;
 
 pub(super) fn lower(
     cx: &Current,
@@ -31,8 +31,8 @@ pub(super) fn trans_data(
     b: &mut Builder,
     params: &TransData,
     [source, target]: [&TensorDesc; 2],
-    x: Tensor,
-    out: Tensor,
+    x: Strided,
+    out: Strided,
 ) -> Result<()> {
     let to_logical = params.target == Format::ND;
     if target.bytes() > source.bytes() {
@@ -46,7 +46,7 @@ pub(super) fn trans_data(
     Ok(())
 }
 
-pub(super) fn memcpy(b: &mut Builder, params: &Memcpy, source: Tensor) -> Result<()> {
+pub(super) fn memcpy(b: &mut Builder, params: &Memcpy, source: Strided) -> Result<()> {
     let target = Operand::Output(0);
     match params.direction {
         Direction::HostToDevice => b.memcpy(target, source.operand, ACL_MEMCPY_HOST_TO_DEVICE),

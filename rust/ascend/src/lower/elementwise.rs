@@ -2,32 +2,29 @@ use ar_acl_sys::Operator;
 use ar_core::op::{BinaryFn, UnaryFn};
 use ar_core::{DType, Result};
 
-use super::builder::Arg::{In, Out};
-use super::builder::{Builder, accepts, int, widened, working_type};
-use super::view::Tensor;
+use super::aclnn;
+use super::builder::{Builder, working_type};
+use super::view::Strided;
 
 fn is_unsigned(dtype: DType) -> bool {
     matches!(dtype, DType::U8 | DType::U16 | DType::U32 | DType::U64)
 }
 
-pub(super) fn unary(b: &mut Builder, function: UnaryFn, x: Tensor, out: Tensor) -> Result<()> {
+pub(super) fn unary(b: &mut Builder, function: UnaryFn, x: Strided, out: Strided) -> Result<()> {
     let operator = match function {
         UnaryFn::Absolute | UnaryFn::Relu if is_unsigned(x.dtype) => return b.copy(out, x),
-        UnaryFn::Negative if !accepts(Operator::Neg, x.dtype) => {
+        UnaryFn::Negative if !Operator::Neg.takes_dtype(x.dtype) => {
             let zero = b.constant(x.dtype, 0)?;
             return b.pair_into(Operator::Sub, zero.signed(), x.signed(), out.signed());
         }
-        UnaryFn::Relu if !accepts(Operator::Relu, x.dtype) => {
+        UnaryFn::Relu if !Operator::Relu.takes_dtype(x.dtype) => {
             let zero = b.constant(x.dtype, 0)?;
             return b.pair_into(Operator::Maximum, x, zero, out);
         }
         UnaryFn::Sign => return sign(b, x, out),
         // aclnnGelu does not say which of the two it is.
         UnaryFn::Gelu | UnaryFn::GeluTanh => {
-            return b.call(
-                Operator::GeluV2,
-                [In(x), int((function == UnaryFn::GeluTanh).into()), Out(out)],
-            );
+            return b.call(aclnn::GeluV2(x, (function == UnaryFn::GeluTanh).into(), out));
         }
         UnaryFn::Negative => Operator::Neg,
         UnaryFn::Absolute => Operator::Abs,
@@ -48,11 +45,11 @@ pub(super) fn unary(b: &mut Builder, function: UnaryFn, x: Tensor, out: Tensor) 
         UnaryFn::LogicalNot => Operator::LogicalNot,
     };
     let x = b.cast(x, working_type(operator, x.dtype))?;
-    b.through(x.dtype, out, |b, out| b.call(operator, [In(x), Out(out)]))
+    b.through(x.dtype, out, |b, out| b.call(aclnn::Abs(x, out).to(operator)))
 }
 
 /// aclnnSign lacks the small integers, and does not say what NaN gives.
-fn sign(b: &mut Builder, x: Tensor, out: Tensor) -> Result<()> {
+fn sign(b: &mut Builder, x: Strided, out: Strided) -> Result<()> {
     if is_unsigned(x.dtype) {
         let nonzero = b.cast(x.signed(), DType::Bool)?;
         return b.cast_into(out.signed(), nonzero);
@@ -71,9 +68,9 @@ fn sign(b: &mut Builder, x: Tensor, out: Tensor) -> Result<()> {
 pub(super) fn binary(
     b: &mut Builder,
     function: BinaryFn,
-    x: Tensor,
-    y: Tensor,
-    out: Tensor,
+    x: Strided,
+    y: Strided,
+    out: Strided,
 ) -> Result<()> {
     let (operator, ignores_sign) = match function {
         BinaryFn::FloorDivide | BinaryFn::Remainder => return floor_divide(b, function, x, y, out),
@@ -110,7 +107,7 @@ pub(super) fn binary(
 }
 
 /// Only the float64 kernel, on the AI CPU, is exact. The others can give more than the divisor.
-fn float_remainder(b: &mut Builder, x: Tensor, y: Tensor, out: Tensor) -> Result<()> {
+fn float_remainder(b: &mut Builder, x: Strided, y: Strided, out: Strided) -> Result<()> {
     let (x, y) = (b.cast(x, DType::F64)?, b.cast(y, DType::F64)?);
     b.through(DType::F64, out, |b, out| b.pair_into(Operator::RemainderTensorTensor, x, y, out))
 }
@@ -120,12 +117,12 @@ fn float_remainder(b: &mut Builder, x: Tensor, y: Tensor, out: Tensor) -> Result
 fn floor_divide(
     b: &mut Builder,
     function: BinaryFn,
-    x: Tensor,
-    y: Tensor,
-    out: Tensor,
+    x: Strided,
+    y: Strided,
+    out: Strided,
 ) -> Result<()> {
     let dtype =
-        if x.dtype.is_integer() && x.dtype != DType::U64 { DType::I64 } else { widened(x.dtype) };
+        if x.dtype.is_integer() && x.dtype != DType::U64 { DType::I64 } else { x.dtype.widened() };
     let (x, y, dims) = (b.cast(x, dtype)?, b.cast(y, dtype)?, &out.dims);
     if dtype.is_float() && function == BinaryFn::Remainder {
         return b.through(dtype, out, |b, out| float_remainder(b, x, y, out));
@@ -146,8 +143,7 @@ fn floor_divide(
     let rest = b.make(dtype, dims, |b, out| float_remainder(b, x, y, out))?;
     let multiple = b.pair(Operator::Sub, x, rest, dtype, dims)?;
     let quotient = b.pair(Operator::Div, multiple, y, dtype, dims)?;
-    let quotient =
-        b.make(dtype, dims, |b, out| b.call(Operator::Round, [In(quotient), Out(out)]))?;
+    let quotient = b.make(dtype, dims, |b, out| b.call(aclnn::Round(quotient, out)))?;
     // The remainder equals the divisor when `x` is tiny beside it and of the other sign.
     let (wrapped, minus_one) =
         (b.pair(Operator::EqTensor, rest, y, DType::Bool, dims)?, b.constant(dtype, -1)?);

@@ -5,12 +5,16 @@ use ar_acl_sys::Operator;
 use ar_core::op::{Gather, IndexCopy, axis_index};
 use ar_core::{DType, Result};
 
-use super::builder::Arg::{In, Out};
-use super::builder::{Builder, flag, int, scalar};
-use super::view::Tensor;
+use super::aclnn;
+use super::builder::{Builder, scalar};
+use super::view::Strided;
 
 /// Indices forced into `-length..length`, and the same counted from the start.
-pub(super) fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result<(Tensor, Tensor)> {
+pub(super) fn wrapped(
+    b: &mut Builder,
+    indices: Strided,
+    length: usize,
+) -> Result<(Strided, Strided)> {
     let length = length as i64;
     // aclnnAdd turns an int32 alpha into a float32.
     let indices =
@@ -19,7 +23,7 @@ pub(super) fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result
     let negative = b.clamp(indices, -1, 0)?;
     let add_length = scalar(indices.dtype, -length);
     let from_start = b.make(indices.dtype, &indices.dims, |b, out| {
-        b.call(Operator::Add, [In(clamped), In(negative), add_length, Out(out)])
+        b.call(aclnn::Add(clamped, negative, add_length, out))
     })?;
     Ok((clamped, from_start))
 }
@@ -27,9 +31,9 @@ pub(super) fn wrapped(b: &mut Builder, indices: Tensor, length: usize) -> Result
 pub(super) fn gather(
     b: &mut Builder,
     params: &Gather,
-    x: Tensor,
-    indices: Tensor,
-    out: Tensor,
+    x: Strided,
+    indices: Strided,
+    out: Strided,
 ) -> Result<()> {
     if x.is_empty() {
         return b.fill(out, 0);
@@ -45,21 +49,20 @@ pub(super) fn gather(
 /// A row that is left out repeats a valid one instead. If none is valid, it writes back what is
 /// there. Either way, rows with one target have one value, so their order does not matter.
 struct Scatter {
-    targets: Tensor,
+    targets: Strided,
     /// For each row, the row that it takes its data from. `None` if there is only one.
-    sources: Option<Tensor>,
-    any_valid: Tensor,
+    sources: Option<Strided>,
+    any_valid: Strided,
 }
 
 impl Scatter {
-    fn new(b: &mut Builder, targets: Tensor, valid: Tensor) -> Result<Self> {
+    fn new(b: &mut Builder, targets: Strided, valid: Strided) -> Result<Self> {
         if targets.len() == 1 {
             return Ok(Self { targets, sources: None, any_valid: valid });
         }
         let flags = b.cast(valid, DType::I32)?;
-        let first = b.make(DType::I32, &[1], |b, out| {
-            b.call(Operator::ArgMax, [In(flags), int(0), flag(true), Out(out)])
-        })?;
+        let first =
+            b.make(DType::I32, &[1], |b, out| b.call(aclnn::ArgMax(flags, 0, true, out)))?;
         let own = b.counting(targets.len())?;
         let sources = b.select(&targets.dims, valid, own, first)?;
         Ok(Self {
@@ -69,23 +72,20 @@ impl Scatter {
         })
     }
 
-    fn write(&self, b: &mut Builder, out: Tensor, axis: usize, rows: Tensor) -> Result<()> {
+    fn write(&self, b: &mut Builder, out: Strided, axis: usize, rows: Strided) -> Result<()> {
         let rows = self.sources.map_or(Ok(rows), |sources| b.take(rows, axis, sources))?;
         let old = b.take(out, axis, self.targets)?;
         let rows = b.select(&rows.dims, self.any_valid, rows, old)?;
-        b.call(
-            Operator::InplaceIndexCopy,
-            [Out(out.signed()), int(axis as i64), In(self.targets), In(rows.signed())],
-        )
+        b.call(aclnn::InplaceIndexCopy(out.signed(), axis as i64, self.targets, rows.signed()))
     }
 }
 
 pub(super) fn index_copy(
     b: &mut Builder,
     params: &IndexCopy,
-    indices: Tensor,
-    values: Tensor,
-    out: Tensor,
+    indices: Strided,
+    values: Strided,
+    out: Strided,
 ) -> Result<()> {
     if indices.is_empty() {
         return Ok(());
@@ -97,7 +97,11 @@ pub(super) fn index_copy(
     Scatter::new(b, targets, valid)?.write(b, out, axis, values)
 }
 
-pub(super) fn store_in_cache(b: &mut Builder, inputs: &[Tensor], caches: &[Tensor]) -> Result<()> {
+pub(super) fn store_in_cache(
+    b: &mut Builder,
+    inputs: &[Strided],
+    caches: &[Strided],
+) -> Result<()> {
     let (slots, capacity) = (inputs[4], caches[0].dims[0] * caches[0].dims[1]);
     if slots.is_empty() {
         return Ok(());

@@ -2,25 +2,24 @@ use ar_acl_sys::Operator;
 use ar_core::op::MatMul;
 use ar_core::{Result, Shape};
 
-use super::builder::Arg::{self, In, Out};
+use super::aclnn;
 use super::builder::{Builder, float};
-use super::view::Tensor;
-use crate::call::Param;
+use super::view::Strided;
 
 const MAX_RANK: usize = 6;
 
 /// `cubeMathType` 0. The other values let float32 drop to HF32 or float16.
-const KEEP_DTYPE: Arg = Arg::Plain(Param::Int8(0));
+const KEEP_DTYPE: i8 = 0;
 
-pub(super) fn product(b: &mut Builder, x: Tensor, y: Tensor, out: Tensor) -> Result<()> {
-    b.call(Operator::Matmul, [In(x), In(y), Out(out), KEEP_DTYPE])
+pub(super) fn product(b: &mut Builder, x: Strided, y: Strided, out: Strided) -> Result<()> {
+    b.call(aclnn::Matmul(x, y, out, KEEP_DTYPE))
 }
 
 pub(super) fn matmul(
     b: &mut Builder,
     params: &MatMul,
-    inputs: &[Tensor],
-    out: Tensor,
+    inputs: &[Strided],
+    out: Strided,
 ) -> Result<()> {
     let (mut x, mut weight, bias, mut out) = (inputs[0], inputs[1], inputs.get(2).copied(), out);
     if x.is_empty() {
@@ -29,15 +28,16 @@ pub(super) fn matmul(
             None => b.fill(out, 0),
         };
     }
-    let matrix = |t: Tensor| [t.dims[t.dims.len() - 2], t.dims[t.dims.len() - 1]];
-    let rows = |t: Tensor| t.reshaped(&[t.len() / matrix(t)[1], matrix(t)[1]]);
+    let matrix = |t: Strided| [t.dims[t.dims.len() - 2], t.dims[t.dims.len() - 1]];
+    let rows = |t: Strided| t.reshaped(&[t.len() / matrix(t)[1], matrix(t)[1]]);
     let is_one_matrix = weight.len() == matrix(weight).iter().product::<usize>();
     if is_one_matrix {
         (x, weight, out) = (rows(x), rows(weight), rows(out));
     } else if out.dims.len() > MAX_RANK {
         let batch = &out.dims[..out.dims.len() - 2];
-        let stacked = |t: Tensor| t.reshaped(&[batch.iter().product(), matrix(t)[0], matrix(t)[1]]);
-        let mut spread = |t: Tensor| {
+        let stacked =
+            |t: Strided| t.reshaped(&[batch.iter().product(), matrix(t)[0], matrix(t)[1]]);
+        let mut spread = |t: Strided| {
             let dims: Shape = batch.iter().copied().chain(matrix(t)).collect();
             b.make(t.dtype, &dims, |b, spread| b.copy(spread, t)).map(stacked)
         };
@@ -46,10 +46,9 @@ pub(super) fn matmul(
     let weight = if params.transpose_b { weight.transposed() } else { weight };
     match bias {
         None => product(b, x, weight, out),
-        Some(bias) if is_one_matrix => b.call(
-            Operator::Addmm,
-            [In(bias), In(x), In(weight), float(1.0), float(1.0), Out(out), KEEP_DTYPE],
-        ),
+        Some(bias) if is_one_matrix => {
+            b.call(aclnn::Addmm(bias, x, weight, float(1.0), float(1.0), out, KEEP_DTYPE))
+        }
         Some(bias) => {
             let unbiased = b.make(out.dtype, &out.dims, |b, out| product(b, x, weight, out))?;
             b.pair_into(Operator::Add, unbiased, bias, out)

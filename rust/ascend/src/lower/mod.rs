@@ -3,27 +3,44 @@
 //! The limits heeded here are those that the operators' pages give for Atlas A2. On another chip
 //! the first phase has the last word, at setup.
 
+mod aclnn;
 mod attention;
 mod builder;
 mod custom;
 mod elementwise;
 mod indexing;
+mod kernel;
 mod matmul;
 mod movement;
 mod ordering;
 mod reduction;
 mod view;
 
-use ar_acl_sys::Operator;
-use ar_core::device::{Lowering, Operand};
-use ar_core::op::Collect;
-use ar_core::{DType, Op, Result, TensorDesc};
+pub(crate) use kernel::NpuKernel;
 
-use crate::call::{Call, Param};
-use crate::context::Current;
-use crate::status::AclResult;
-use builder::Builder;
-use view::Tensor;
+use ar_acl_sys::{Library, Operator};
+use ar_core::device::{Lowering, Operand};
+use ar_core::op::{Collect, Unary, UnaryFn};
+use ar_core::{DType, Op, Result, Signature, TensorDesc};
+
+use crate::acl::call::{Call, Param};
+use crate::acl::context::Current;
+use crate::acl::status::AclResult;
+use builder::{Builder, float};
+use view::Strided;
+
+pub(crate) fn supports(library: &Library, op: &Op, inputs: &[Signature]) -> bool {
+    let operator = match op {
+        Op::Rope(_) => return attention::has_rope(library, inputs),
+        Op::MatMul(_) if inputs.len() == 3 => Operator::Addmm,
+        Op::RmsNorm(_) => Operator::RmsNorm,
+        Op::LayerNorm(_) => Operator::LayerNorm,
+        Op::Unary(Unary { function: UnaryFn::Gelu | UnaryFn::GeluTanh }) => Operator::GeluV2,
+        Op::Unary(Unary { function: UnaryFn::Silu }) => Operator::Silu,
+        _ => return !op.is_composite(),
+    };
+    library.phases(operator).is_some() && operator.takes_dtype(inputs[0].dtype)
+}
 
 pub(crate) fn lower(
     cx: &Current,
@@ -43,13 +60,13 @@ pub(crate) fn lower(
         descs
             .iter()
             .enumerate()
-            .map(|(port, desc)| Tensor::whole(operand(port), desc.dtype(), desc.shape()))
+            .map(|(port, desc)| Strided::whole(operand(port), desc.dtype(), desc.shape()))
             .collect()
     };
     let (xs, outs) = (tensors(inputs, Operand::Input), tensors(outputs, Operand::Output));
     let (x, out, mut builder) = (*xs.first().unwrap_or(&outs[0]), outs[0], Builder::new(cx));
     let b = &mut builder;
-    if outs.iter().all(Tensor::is_empty) {
+    if outs.iter().all(Strided::is_empty) {
         return Ok(builder.finish(op, inputs, outputs));
     }
     b.check_values(op, inputs);
@@ -58,6 +75,10 @@ pub(crate) fn lower(
         Op::Binary(binary) => elementwise::binary(b, binary.function, x, xs[1], out),
         Op::Cast(_) => b.cast_into(out, x),
         Op::Where(_) => b.select_into(out, x, xs[1], xs[2]),
+        Op::Fill(fill) if fill.dtype.is_float() => {
+            b.call(aclnn::InplaceFillScalar(out, float(fill.value)))
+        }
+        Op::Fill(fill) => b.fill(out, fill.value as i64),
         Op::MatMul(params) => matmul::matmul(b, params, &xs, out),
         Op::Reduce(params) => reduction::reduce(b, params, x, out),
         Op::ArgReduce(params) => reduction::position(b, params, x, out),
@@ -67,7 +88,7 @@ pub(crate) fn lower(
         Op::Rope(params) => attention::rope(b, params, &xs, &outs),
         Op::ReshapeAndCache(_) => indexing::store_in_cache(b, &xs, &outs),
         Op::PagedAttention(params) => attention::paged(b, params, &xs, out),
-        Op::Duplicate(_) | Op::BroadcastTo(_) => b.copy(out, x),
+        Op::Duplicate(_) | Op::Require(_) | Op::BroadcastTo(_) => b.copy(out, x),
         Op::Assign(_) => b.copy(out, xs[1]),
         Op::IndexCopy(params) => indexing::index_copy(b, params, xs[1], xs[2], out),
         Op::Transpose(params) => b.copy(out, x.permuted(&params.permutation(x.dims.len())?)),
@@ -84,6 +105,7 @@ pub(crate) fn lower(
         Op::Memcpy(params) => custom::memcpy(b, params, xs[xs.len() - 1]),
         Op::Custom(_) | Op::Collect(_) => unreachable!("these were lowered above"),
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
+        _ => unreachable!("a composite that is not supported is expanded"),
     }?;
     Ok(builder.finish(op, inputs, outputs))
 }
@@ -91,7 +113,9 @@ pub(crate) fn lower(
 /// Plans one simple call, which fails if this chip's kernels are not installed.
 pub(crate) fn probe_kernels(cx: &Current) -> Option<AclResult> {
     let tensor = |slot| {
-        Param::Tensor(Box::new(Tensor::whole(Operand::Input(0), DType::F32, &[8]).in_slot(slot)))
+        Param::Tensor(Some(Box::new(
+            Strided::whole(Operand::Input(0), DType::F32, &[8]).in_slot(slot),
+        )))
     };
     let (operator, params) = (Operator::Abs, vec![tensor(0), tensor(1)]);
     let call = Call { operator, phases: cx.context.library.phases(operator)?, params };

@@ -1,14 +1,12 @@
-use ar_acl_sys::Operator;
 use ar_core::op::{Concat, Slice, axis_index};
 use ar_core::{Result, Shape};
 
-use super::builder::Arg::{In, Out, Plain};
+use super::aclnn;
 use super::builder::Builder;
-use super::view::Tensor;
-use crate::call::Param;
+use super::view::Strided;
 
 /// Strides cannot be negative, so a backward slice is taken forwards and then flipped.
-pub(super) fn slice(b: &mut Builder, params: &Slice, mut x: Tensor, out: Tensor) -> Result<()> {
+pub(super) fn slice(b: &mut Builder, params: &Slice, mut x: Strided, out: Strided) -> Result<()> {
     let mut flipped = Shape::new();
     for (axis, slice) in params.slices.iter().enumerate() {
         let (mut start, count) = slice.resolve(x.dims[axis])?;
@@ -22,19 +20,15 @@ pub(super) fn slice(b: &mut Builder, params: &Slice, mut x: Tensor, out: Tensor)
     if flipped.is_empty() {
         return b.copy(out, x);
     }
-    b.call(Operator::Flip, [In(x.signed()), Plain(Param::Ints(flipped)), Out(out.signed())])
+    b.call(aclnn::Flip(x.signed(), &flipped, out.signed()))
 }
 
 pub(super) fn concat(
     b: &mut Builder,
     params: &Concat,
-    parts: &[Tensor],
-    out: Tensor,
+    parts: &[Strided],
+    out: Strided,
 ) -> Result<()> {
-    let (axis, mut start) = (axis_index(params.axis, out.dims.len())?, 0);
-    for &part in parts {
-        b.copy(out.narrowed(axis, start, part.dims[axis]), part)?;
-        start += part.dims[axis];
-    }
-    Ok(())
+    let parts = parts.iter().filter(|part| !part.is_empty()).map(|part| part.signed()).collect();
+    b.call(aclnn::Cat(parts, axis_index(params.axis, out.dims.len())? as i64, out.signed()))
 }

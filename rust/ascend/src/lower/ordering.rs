@@ -2,13 +2,12 @@ use ar_acl_sys::Operator;
 use ar_core::op::{CumSum, Merge, Scatter, TakeAlong, TopK, axis_index};
 use ar_core::{Error, Result};
 
-use super::builder::Arg::{In, Out, Plain};
-use super::builder::{Builder, flag, int, scalar, working_type};
+use super::aclnn;
+use super::builder::{Builder, scalar, working_type};
 use super::indexing::wrapped;
-use super::view::Tensor;
-use crate::call::Param;
+use super::view::Strided;
 
-pub(super) fn shape_of(b: &mut Builder, x: Tensor, out: Tensor) -> Result<()> {
+pub(super) fn shape_of(b: &mut Builder, x: Strided, out: Strided) -> Result<()> {
     for (axis, &length) in x.dims.iter().enumerate() {
         let length = b.constant(out.dtype, length as i64)?;
         b.copy(out.narrowed(0, axis, 1), length)?;
@@ -16,51 +15,48 @@ pub(super) fn shape_of(b: &mut Builder, x: Tensor, out: Tensor) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn arange(b: &mut Builder, out: Tensor) -> Result<()> {
+pub(super) fn arange(b: &mut Builder, out: Strided) -> Result<()> {
     let [start, end, step] = [0, out.len() as i64, 1].map(|value| scalar(out.dtype, value));
-    b.call(Operator::Arange, [start, end, step, Out(out)])
+    b.call(aclnn::Arange(start, end, step, out))
 }
 
-fn axis_of(axis: i64, x: Tensor) -> Result<i64> {
+fn axis_of(axis: i64, x: Strided) -> Result<i64> {
     Ok(axis_index(axis, x.dims.len())? as i64)
 }
 
-pub(super) fn cumsum(b: &mut Builder, params: &CumSum, x: Tensor, out: Tensor) -> Result<()> {
-    let (axis, x, out) = (int(axis_of(params.axis, x)?), x.signed(), out.signed());
-    b.call(Operator::Cumsum, [In(x), axis, Plain(Param::DType(out.dtype)), Out(out)])
+pub(super) fn cumsum(b: &mut Builder, params: &CumSum, x: Strided, out: Strided) -> Result<()> {
+    let (axis, x, out) = (axis_of(params.axis, x)?, x.signed(), out.signed());
+    b.call(aclnn::Cumsum(x, axis, out.dtype, out))
 }
 
-pub(super) fn top_k(b: &mut Builder, params: &TopK, x: Tensor, outputs: &[Tensor]) -> Result<()> {
+pub(super) fn top_k(b: &mut Builder, params: &TopK, x: Strided, outputs: &[Strided]) -> Result<()> {
     let (axis, x) = (axis_of(params.axis, x)?, b.cast(x, working_type(Operator::Topk, x.dtype))?);
-    let k = int(outputs[0].dims[axis as usize] as i64);
+    let k = outputs[0].dims[axis as usize] as i64;
     b.through(x.dtype, outputs[0], |b, values| {
-        b.call(
-            Operator::Topk,
-            [In(x), k, int(axis), flag(params.largest), flag(true), Out(values), Out(outputs[1])],
-        )
+        b.call(aclnn::Topk(x, k, axis, params.largest, true, values, outputs[1]))
     })
 }
 
 pub(super) fn take_along(
     b: &mut Builder,
     params: &TakeAlong,
-    x: Tensor,
-    indices: Tensor,
-    out: Tensor,
+    x: Strided,
+    indices: Strided,
+    out: Strided,
 ) -> Result<()> {
     if x.is_empty() {
         return b.fill(out, 0);
     }
     let axis = axis_of(params.axis, x)?;
     let (_, indices) = wrapped(b, indices, x.dims[axis as usize])?;
-    b.call(Operator::Gather, [In(x.signed()), int(axis), In(indices), Out(out.signed())])
+    b.call(aclnn::Gather(x.signed(), axis, indices, out.signed()))
 }
 
 pub(super) fn scatter(
     b: &mut Builder,
     params: &Scatter,
-    inputs: &[Tensor],
-    out: Tensor,
+    inputs: &[Strided],
+    out: Strided,
 ) -> Result<()> {
     let (x, axis) = (inputs[0], axis_of(params.axis, inputs[0])?);
     let reduce = match params.reduction {
@@ -77,15 +73,5 @@ pub(super) fn scatter(
         return b.copy(out, x);
     }
     let (_, indices) = wrapped(b, inputs[1], x.dims[axis as usize])?;
-    b.call(
-        Operator::Scatter,
-        [
-            In(x.signed()),
-            int(axis),
-            In(indices),
-            In(inputs[2].signed()),
-            int(reduce),
-            Out(out.signed()),
-        ],
-    )
+    b.call(aclnn::Scatter(x.signed(), axis, indices, inputs[2].signed(), reduce, out.signed()))
 }

@@ -2,13 +2,17 @@ use ar_acl_sys::Operator;
 use ar_core::op::{ArgReduce, ArgReduceFn, Reduce, ReduceFn, Softmax, axis_index};
 use ar_core::{DType, Result, Shape};
 
-use super::builder::Arg::{In, Out, Plain};
-use super::builder::{Builder, flag, float, int, working_type};
-use super::view::Tensor;
-use crate::call::Param;
+use super::aclnn;
+use super::builder::{Builder, float, working_type};
+use super::view::Strided;
 
 /// `x` as `[outer, length, inner]` with `axes` (ascending) in the middle, and `out` to match.
-fn gathered(b: &mut Builder, x: Tensor, axes: &[usize], out: Tensor) -> Result<(Tensor, Tensor)> {
+fn gathered(
+    b: &mut Builder,
+    x: Strided,
+    axes: &[usize],
+    out: Strided,
+) -> Result<(Strided, Strided)> {
     let rank = x.dims.len();
     let x = match axes {
         [] => x.around(rank..rank),
@@ -22,72 +26,77 @@ fn gathered(b: &mut Builder, x: Tensor, axes: &[usize], out: Tensor) -> Result<(
     Ok((x, out.reshaped(&[x.dims[0], x.dims[2]])))
 }
 
-pub(super) fn reduce(b: &mut Builder, params: &Reduce, x: Tensor, out: Tensor) -> Result<()> {
+pub(super) fn reduce(b: &mut Builder, params: &Reduce, x: Strided, out: Strided) -> Result<()> {
     if x.is_empty() {
         return match params.function {
-            ReduceFn::Mean => b.call(Operator::InplaceFillScalar, [Out(out), float(f64::NAN)]),
+            ReduceFn::Mean => b.call(aclnn::InplaceFillScalar(out, float(f64::NAN))),
             function => b.fill(out, matches!(function, ReduceFn::Prod | ReduceFn::All).into()),
         };
     }
     let (x, out) = gathered(b, x, &params.axes(x.dims.len())?, out)?;
     // Always one explicit axis: to aclnn an empty list means all of them.
-    let middle = Plain(Param::Ints([1].into_iter().collect()));
-    let (operator, axis) = match params.function {
-        ReduceFn::Sum => (Operator::ReduceSum, middle),
-        ReduceFn::Mean => (Operator::Mean, middle),
-        ReduceFn::Prod => (Operator::ProdDim, int(1)),
-        function => {
-            let operator = if matches!(function, ReduceFn::Max | ReduceFn::Any) {
-                Operator::Amax
-            } else {
-                Operator::Amin
-            };
-            let x = b.cast(x, working_type(operator, x.dtype))?;
-            return b.through(x.dtype, out, |b, out| {
-                b.call(operator, [In(x), middle, flag(false), Out(out)])
-            });
+    let (middle, [signed_x, signed_out]) = (&[1], [x, out].map(Strided::signed));
+    let dtype = signed_out.dtype;
+    let operator = match params.function {
+        ReduceFn::Sum => {
+            return b.call(aclnn::ReduceSum(signed_x, middle, false, dtype, signed_out));
         }
+        ReduceFn::Mean => return b.call(aclnn::Mean(x, middle, false, dtype, out)),
+        ReduceFn::Prod => return b.call(aclnn::ProdDim(signed_x, 1, false, dtype, signed_out)),
+        ReduceFn::Max | ReduceFn::Any => Operator::Amax,
+        ReduceFn::Min | ReduceFn::All => Operator::Amin,
     };
-    let (x, out) = (x.signed(), out.signed());
-    b.call(operator, [In(x), axis, flag(false), Plain(Param::DType(out.dtype)), Out(out)])
+    let x = b.cast(x, working_type(operator, x.dtype))?;
+    b.through(x.dtype, out, |b, out| b.call(aclnn::Amax(x, middle, false, out).to(operator)))
 }
 
-pub(super) fn position(b: &mut Builder, params: &ArgReduce, x: Tensor, out: Tensor) -> Result<()> {
+pub(super) fn position(
+    b: &mut Builder,
+    params: &ArgReduce,
+    x: Strided,
+    out: Strided,
+) -> Result<()> {
     let operator =
         if params.function == ArgReduceFn::Argmax { Operator::ArgMax } else { Operator::ArgMin };
     let (x, out) = gathered(b, x, &params.axes(x.dims.len())?, out)?;
     let x = b.cast(x, working_type(operator, x.dtype))?;
-    b.call(operator, [In(x), int(1), flag(false), Out(out)])
+    b.call(aclnn::ArgMax(x, 1, false, out).to(operator))
 }
 
-pub(super) fn softmax(b: &mut Builder, params: &Softmax, x: Tensor, out: Tensor) -> Result<()> {
-    b.call(Operator::Softmax, [In(x), int(axis_index(params.axis, x.dims.len())? as i64), Out(out)])
+pub(super) fn softmax(b: &mut Builder, params: &Softmax, x: Strided, out: Strided) -> Result<()> {
+    b.call(aclnn::Softmax(x, axis_index(params.axis, x.dims.len())? as i64, out))
 }
 
-fn rows(x: Tensor, width: usize) -> Tensor {
+fn rows(x: Strided, width: usize) -> Strided {
     x.reshaped(&[x.len() / width, width])
 }
 
-pub(super) fn rms_norm(b: &mut Builder, eps: f64, inputs: &[Tensor], out: Tensor) -> Result<()> {
+pub(super) fn rms_norm(b: &mut Builder, eps: f64, inputs: &[Strided], out: Strided) -> Result<()> {
     let (weight, width) = (inputs[1], inputs[1].len());
     // We have no use for this output, but it is not optional.
     let scales = b.temporary(DType::F32, &[out.len() / width, 1])?;
-    let eps = Plain(Param::Double(eps));
-    b.call(
-        Operator::RmsNorm,
-        [In(rows(inputs[0], width)), In(weight), eps, Out(rows(out, width)), Out(scales)],
-    )
+    b.call(aclnn::RmsNorm(rows(inputs[0], width), weight, eps, rows(out, width), scales))
 }
 
-pub(super) fn layer_norm(b: &mut Builder, eps: f64, inputs: &[Tensor], out: Tensor) -> Result<()> {
+pub(super) fn layer_norm(
+    b: &mut Builder,
+    eps: f64,
+    inputs: &[Strided],
+    out: Strided,
+) -> Result<()> {
     let (weight, width) = (inputs[1], inputs[1].len());
     // These are optional, but how a null output counts in an executor's indices is not documented.
     let column = [out.len() / width, 1];
     let (means, scales) = (b.temporary(out.dtype, &column)?, b.temporary(out.dtype, &column)?);
-    let (shape, eps) = (Plain(Param::Ints(weight.dims)), Plain(Param::Double(eps)));
     let (x, out) = (rows(inputs[0], width), rows(out, width));
-    b.call(
-        Operator::LayerNorm,
-        [In(x), shape, In(weight), In(inputs[2]), eps, Out(out), Out(means), Out(scales)],
-    )
+    b.call(aclnn::LayerNorm(
+        x,
+        &weight.dims,
+        Some(weight),
+        Some(inputs[2]),
+        eps,
+        out,
+        Some(means),
+        Some(scales),
+    ))
 }

@@ -1,12 +1,12 @@
 //! Strided views of a node's tensors. Making one costs no task.
 
 use ar_core::device::Operand;
-use ar_core::{DType, Shape};
+use ar_core::{DType, Format, Shape};
 
-use crate::call::View;
+use crate::acl::call::View;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Tensor {
+pub(super) struct Strided {
     pub operand: Operand,
     pub dtype: DType,
     pub dims: Shape,
@@ -20,7 +20,7 @@ fn row_major(dims: &[usize]) -> Shape {
     (1..=dims.len()).map(|axis| dims[axis..].iter().product()).collect()
 }
 
-impl Tensor {
+impl Strided {
     pub fn whole(operand: Operand, dtype: DType, dims: &[usize]) -> Self {
         let (strides, storage) = (row_major(dims), dims.iter().product());
         Self { operand, dtype, dims: dims.iter().copied().collect(), strides, offset: 0, storage }
@@ -110,6 +110,7 @@ impl Tensor {
         View {
             slot,
             dtype,
+            format: Format::ND,
             dims,
             strides,
             offset,

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
-use smallvec::SmallVec;
 
 use super::*;
 use crate::op::{DimSpec, Direction, Duplicate};
@@ -22,10 +21,11 @@ fn check_scope_name(name: &str) -> Result<()> {
 impl Graph {
     pub fn new(name: &str) -> Result<Self> {
         check_scope_name(name)?;
-        let root = Scope { name: name.to_owned(), parent: None, position: 0, children: Vec::new() };
+        let (name, children) = (name.to_owned(), Vec::new());
+        let root = Scope { name, source_name: None, parent: None, position: 0, children };
         Ok(Self {
             dim_names: IndexSet::new(),
-            values: Vec::new(),
+            values: Arc::default(),
             nodes: Vec::new(),
             scopes: vec![root],
             inputs: Vec::new(),
@@ -35,6 +35,7 @@ impl Graph {
             open_scope: 0,
             taken_names: HashSet::new(),
             output_names: HashSet::new(),
+            origins: None,
         })
     }
 
@@ -48,7 +49,7 @@ impl Graph {
     ) -> Result<ValueId> {
         crate::layout::stored_desc(dtype, &vec![1; shape.len()], format)?;
         let value = self.declare(name, dtype, shape, Region::Input(self.inputs.len()))?;
-        self.values[value].signature.format = format;
+        self.values_mut()[value].signature.format = format;
         self.inputs.push(Port { name: name.to_owned(), value });
         Ok(value)
     }
@@ -88,7 +89,7 @@ impl Graph {
         ensure!(data.len() == desc.bytes(), "{} bytes are not a {desc}", data.len());
         let fits = |(spec, &length): (&DimSpec, &usize)| match *spec {
             DimSpec::Length(declared) => declared == length as i64,
-            DimSpec::Name(_) => true,
+            _ => true,
         };
         ensure!(
             shape.len() == desc.shape().len() && shape.iter().zip(desc.shape()).all(fits),
@@ -106,7 +107,7 @@ impl Graph {
         op: Op,
         inputs: &[ValueId],
         stream: usize,
-        source: Source,
+        source: SourceLine,
     ) -> Result<usize> {
         self.add_late_node(op, inputs, Vec::new(), Vec::new(), stream, source)
     }
@@ -120,7 +121,7 @@ impl Graph {
         late: Vec<Late>,
         declared: Vec<Signature>,
         stream: usize,
-        source: Source,
+        source: SourceLine,
     ) -> Result<usize> {
         ensure!(stream < MAX_STREAMS, "stream {stream} is not in 0 to {}", MAX_STREAMS - 1);
         ensure!(inputs.iter().all(|&value| value < self.values.len()), "no such value");
@@ -130,9 +131,18 @@ impl Graph {
             Op::Collect(_) => self.nodes.last().and_then(|launch| launch.position),
             _ => is_child.then_some(self.scopes[scope].children.len()),
         };
-        let outputs = SmallVec::new();
-        let mut node =
-            Node { op, inputs: inputs.into(), late, outputs, stream, scope, position, source };
+        let (outputs, computed) = Default::default();
+        let mut node = Node {
+            op,
+            inputs: inputs.into(),
+            late,
+            computed,
+            outputs,
+            stream,
+            scope,
+            position,
+            source,
+        };
         let signatures = match node.late[..] {
             [] => self.infer(&node.op, &self.input_signatures(&node), None),
             _ => self.check_late(&node, declared.len()).map(|()| declared.into()),
@@ -140,17 +150,10 @@ impl Graph {
         let signatures = signatures
             .and_then(|signatures| self.check_in_place(&node).map(|()| signatures))
             .and_then(|signatures| self.check_storage(&node).map(|()| signatures))
-            .map_err(|error| error.within(self.unplaced_label(&node)))?;
-        for (port, signature) in signatures.into_iter().enumerate() {
-            let value = self.push_value(signature, None);
-            let aliased = if node.op.is_view() { Some(&0) } else { node.op.in_place().get(port) };
-            if let Some(&input) = aliased {
-                self.values[value].storage = self.values[inputs[input]].storage;
-                self.values[value].is_late_view =
-                    !node.late.is_empty() || self.values[inputs[input]].is_late_view;
-            }
-            node.outputs.push(value);
-        }
+            .map_err(|error| error.within(self.unplaced_label(&node)).at_line(&node.source))?;
+        node.outputs
+            .extend(signatures.into_iter().map(|signature| self.push_value(signature, None)));
+        self.alias_outputs(&node);
         if is_child {
             self.scopes[scope].children.push(Child::Node(index));
         }
@@ -164,7 +167,7 @@ impl Graph {
         name: &str,
         mut value: ValueId,
         stream: usize,
-        source: Source,
+        source: SourceLine,
     ) -> Result<()> {
         ensure!(value < self.values.len(), "no such value");
         ensure!(!self.output_names.contains(name), "the name is already in use");
@@ -173,7 +176,7 @@ impl Graph {
             value = self.nodes[copy].outputs[0];
         }
         let storage = self.values[value].storage;
-        self.values[storage].home = Some(Region::Output(self.outputs.len()));
+        self.values_mut()[storage].home = Some(Region::Output(self.outputs.len()));
         self.output_names.insert(name.to_owned());
         self.outputs.push(Port { name: name.to_owned(), value });
         Ok(())
@@ -189,9 +192,14 @@ impl Graph {
         let position = self.scopes[parent].children.len();
         self.scopes[parent].children.push(Child::Scope(index));
         let (name, parent) = (name.to_owned(), Some(parent));
-        self.scopes.push(Scope { name, parent, position, children: Vec::new() });
+        self.scopes.push(Scope { name, source_name: None, parent, position, children: Vec::new() });
         self.open_scope = index;
         Ok(())
+    }
+
+    /// Says what the open scope is called in the model that it is imported from.
+    pub fn name_source(&mut self, name: &str) {
+        self.scopes[self.open_scope].source_name = Some(name.into());
     }
 
     pub fn leave_scope(&mut self) {
@@ -225,10 +233,24 @@ impl Graph {
                 })
                 .map_err(|error| error.within(self.label(index, id)))?;
             for (&value, signature) in later.outputs.iter().zip(signatures) {
-                graph.values[value].signature = signature;
+                Arc::make_mut(&mut graph.values)[value].signature = signature;
             }
         }
         Ok(graph)
+    }
+
+    /// Gives the outputs of a view, or of an update in place, the storage of its inputs.
+    pub fn alias_outputs(&mut self, node: &Node) {
+        let aliased = if node.op.is_view() { &[0] } else { node.op.in_place() };
+        for (&output, &port) in node.outputs.iter().zip(aliased) {
+            let Value { storage, is_late_view, .. } = self.values[node.inputs[port]];
+            let is_late_view = is_late_view || !node.late.is_empty();
+            let own = &self.values[output];
+            if (own.storage, own.is_late_view) != (storage, is_late_view) {
+                let own = &mut self.values_mut()[output];
+                (own.storage, own.is_late_view) = (storage, is_late_view);
+            }
+        }
     }
 
     fn check_late(&self, node: &Node, output_count: usize) -> Result<()> {
@@ -305,6 +327,7 @@ impl Graph {
         for (dim, spec) in dims.iter_mut().zip(shape) {
             *dim = match spec {
                 DimSpec::Length(length) => Dim::Known(*length as usize),
+                DimSpec::Symbolic(dim) => *dim,
                 DimSpec::Name(name) => Dim::Named(self.dim_names.insert_full(name.clone()).0),
             };
         }
@@ -316,9 +339,13 @@ impl Graph {
         Ok(())
     }
 
-    fn push_value(&mut self, signature: Signature, home: Option<Region>) -> ValueId {
+    pub(super) fn values_mut(&mut self) -> &mut Vec<Value> {
+        Arc::make_mut(&mut self.values)
+    }
+
+    pub(super) fn push_value(&mut self, signature: Signature, home: Option<Region>) -> ValueId {
         let storage = self.values.len();
-        self.values.push(Value { signature, storage, home, is_late_view: false });
+        self.values_mut().push(Value { signature, storage, home, is_late_view: false });
         storage
     }
 }

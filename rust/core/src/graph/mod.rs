@@ -5,11 +5,13 @@
 
 mod build;
 mod names;
+mod rewrite;
 mod segments;
 mod shapes;
 mod twins;
 
 pub use names::folder_name;
+pub use rewrite::{Fate, Origins};
 pub use segments::{Placement, Segment, Segments};
 pub use twins::Twins;
 
@@ -21,7 +23,7 @@ use indexmap::IndexSet;
 use smallvec::SmallVec;
 
 use crate::program::Region;
-use crate::{HostBuffer, Op, Signature, TensorDesc};
+use crate::{Expr, HostBuffer, Op, Signature, TensorDesc};
 
 pub const MAX_STREAMS: usize = 64;
 pub const MAX_SCOPE_DEPTH: usize = 32;
@@ -42,21 +44,31 @@ pub struct Value {
 }
 
 /// A parameter whose value comes from a tensor, at setup or during the run.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Late {
     /// A JSON pointer into the operator's parameters.
     pub place: String,
     pub value: ValueId,
 }
 
+/// A parameter that follows from the lengths of the named dimensions.
+#[derive(Clone, PartialEq)]
+pub struct Computed {
+    /// As for [`Late`].
+    pub place: String,
+    pub numbers: Vec<Expr>,
+    /// Otherwise it is the one number.
+    pub is_list: bool,
+}
+
 /// The line of the user's program that made a node.
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct SourceLine {
     pub file: Arc<str>,
     pub line: u32,
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for SourceLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
     }
@@ -67,25 +79,40 @@ pub struct Node {
     pub op: Op,
     pub inputs: SmallVec<[ValueId; 3]>,
     pub late: Vec<Late>,
+    pub computed: Box<[Computed]>,
     pub outputs: SmallVec<[ValueId; 2]>,
     pub stream: usize,
     pub scope: usize,
     /// Its place among the scope's children. As in ATB, a view has none.
     pub position: Option<usize>,
-    pub source: Source,
+    pub source: SourceLine,
+}
+
+impl Node {
+    /// Whether `op` holds stand-ins for parameters that setup fills in.
+    pub fn has_stand_ins(&self) -> bool {
+        !self.late.is_empty() || !self.computed.is_empty()
+    }
+
+    /// Its inputs, and the values that its parameters come from.
+    pub fn reads(&self) -> impl Iterator<Item = ValueId> {
+        self.inputs.iter().copied().chain(self.late.iter().map(|late| late.value))
+    }
 }
 
 /// A named group of consecutive nodes. Scope 0 is the graph itself.
 #[derive(Clone)]
 pub struct Scope {
     pub name: String,
+    /// Its name in the model that it was imported from.
+    pub source_name: Option<Box<str>>,
     pub parent: Option<usize>,
     /// Its place among the parent's children.
     pub position: usize,
     pub children: Vec<Child>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Child {
     Node(usize),
     Scope(usize),
@@ -112,7 +139,8 @@ pub struct Stored {
 #[derive(Clone)]
 pub struct Graph {
     dim_names: IndexSet<String>,
-    values: Vec<Value>,
+    /// Shared with the graph that it is compiled from, until a pass changes one.
+    values: Arc<Vec<Value>>,
     nodes: Vec<Node>,
     scopes: Vec<Scope>,
     inputs: Vec<Port>,
@@ -124,6 +152,8 @@ pub struct Graph {
     /// The names of inputs, constants and variables.
     taken_names: HashSet<String>,
     output_names: HashSet<String>,
+    /// `None` if it is as it was written.
+    origins: Option<Arc<Origins>>,
 }
 
 impl Graph {
@@ -184,7 +214,7 @@ impl Graph {
         std::iter::successors(Some(scope), |&scope| self.scopes[scope].parent)
     }
 
-    fn input_signatures(&self, node: &Node) -> SmallVec<[Signature; 3]> {
+    pub fn input_signatures(&self, node: &Node) -> SmallVec<[Signature; 3]> {
         node.inputs.iter().map(|&value| self.values[value].signature).collect()
     }
 }

@@ -14,7 +14,7 @@ impl Graph {
             Child::Scope(scope) => self.scopes[scope].name.clone(),
             Child::Node(node) => {
                 let node = &self.nodes[node];
-                format!("{}Operation", node.op.dump_form(&self.input_signatures(node)).name)
+                format!("{}Operation", node.op.kind(node.inputs.len()))
             }
         }
     }
@@ -52,13 +52,25 @@ impl Graph {
         self.lineage(child, id).into_iter().map(folder).collect::<Vec<_>>().join("/")
     }
 
+    /// The name that a node was written under. That of a fused one is its last member's.
+    pub fn written_name(&self, node: usize, id: u64) -> String {
+        self.written().name_of(Child::Node(self.written_node(node)), id)
+    }
+
     /// Names a node in an error.
     pub fn label(&self, index: usize, id: u64) -> String {
-        let (node, child) = (&self.nodes[index], Child::Node(index));
+        let node = &self.nodes[index];
         if node.position.is_none() {
             return self.unplaced_label(node);
         }
-        format!("{} ({}, {})", self.name_of(child, id), self.path_of(child, id), node.source)
+        let (name, path) = (self.written_name(index, id), self.path_of(Child::Node(index), id));
+        let name_of = |&member: &usize| self.written().name_of(Child::Node(member), id);
+        let others = self.members(index).split_last().map_or(&[][..], |(_, others)| others);
+        let fused = match others {
+            [] => String::new(),
+            _ => format!(", fused with {}", Vec::from_iter(others.iter().map(name_of)).join(", ")),
+        };
+        format!("{name} ({path}, {}{fused})", node.source)
     }
 
     /// Names a node that has no id: a view, or one that is not in the graph yet.

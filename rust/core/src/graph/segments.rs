@@ -69,11 +69,7 @@ impl Segments {
             let known = matches!(node.op, Op::ShapeOf(_))
                 // A user's operator runs only on the device that it was asked to.
                 || !matches!(node.op, Op::Custom(_))
-                    && node
-                        .inputs
-                        .iter()
-                        .chain(node.late.iter().map(|late| &late.value))
-                        .all(|&value| is_known[value]);
+                    && node.reads().all(|value| is_known[value]);
             for &value in &node.outputs {
                 (made_in[value], is_known[value]) = (segment, known);
             }
@@ -98,6 +94,18 @@ impl Segments {
             }
         }
         Self { segments, placements, made_in, kept_until }
+    }
+
+    /// For each constant, whether a task reads it.
+    pub fn constants_on_device(&self, graph: &Graph) -> Vec<bool> {
+        let mut is_read = vec![false; graph.constants.len()];
+        let nodes = graph.nodes.iter().enumerate().filter(|&(at, _)| self.launches(graph, at));
+        for &value in nodes.flat_map(|(_, node)| &node.inputs) {
+            if let Some(Region::Weight(index)) = graph.home(value) {
+                is_read[index] = true;
+            }
+        }
+        is_read
     }
 
     /// Whether the node has tasks.

@@ -12,7 +12,7 @@ fn describe(signature: &Signature, dim_lengths: &[usize]) -> Result<TensorDesc> 
     let length = |dim: &Dim| match *dim {
         Dim::Known(length) => length,
         Dim::Named(index) => dim_lengths[index],
-        Dim::Unknown => unreachable!("known inputs give known outputs"),
+        _ => unreachable!("known inputs give known outputs"),
     };
     let shape: Shape = signature.dims.iter().map(length).collect();
     match signature.format {
@@ -73,7 +73,7 @@ impl Graph {
     /// lengths of the named dimensions, and a placeholder for the others.
     pub fn declared_descs(&self, dim_lengths: &[usize]) -> Result<Vec<TensorDesc>> {
         let mut descs = vec![TensorDesc::new(DType::U8, &[0])?; self.values.len()];
-        for (desc, value) in descs.iter_mut().zip(&self.values) {
+        for (desc, value) in descs.iter_mut().zip(self.values()) {
             if !matches!(value.home, None | Some(Region::Output(_))) {
                 *desc = describe(&value.signature, dim_lengths)?;
             }
@@ -94,7 +94,7 @@ impl Graph {
         let outputs = self.infer(op, &inputs, Some(dim_lengths))?;
         let outputs: SmallVec<_> =
             outputs.iter().map(|output| describe(output, dim_lengths)).collect::<Result<_>>()?;
-        if !node.late.is_empty() || matches!(op, Op::Custom(_)) {
+        if node.has_stand_ins() || matches!(op, Op::Custom(_)) {
             // Later operators were checked against what was declared.
             ensure!(outputs.len() == node.outputs.len(), "it has {} outputs", outputs.len());
             node.outputs
@@ -105,14 +105,15 @@ impl Graph {
         Ok(outputs)
     }
 
-    pub(super) fn infer(
+    /// `dim_lengths` are known at setup.
+    pub fn infer(
         &self,
         op: &Op,
         inputs: &[Signature],
         dim_lengths: Option<&[usize]>,
     ) -> Result<Outputs> {
         let dim_names = &self.dim_names;
-        op.infer(&Inference { inputs, dim_names, dim_lengths }).map_err(|error| {
+        Inference { inputs, dim_names, dim_lengths }.outputs_of(&**op).map_err(|error| {
             let given: Vec<_> = inputs.iter().map(|input| input.show(dim_names)).collect();
             error.within(format_args!("given {}", given.join(", ")))
         })

@@ -20,7 +20,7 @@ impl Twins {
     pub fn of(graph: &Graph, segments: &Segments) -> Self {
         let mut firsts = HashMap::<_, SmallVec<[usize; 2]>, FxBuildHasher>::default();
         let first_like = |(index, node): (usize, &super::Node)| {
-            if !node.late.is_empty() || !segments.placements[index].on_device {
+            if node.has_stand_ins() || !segments.placements[index].on_device {
                 return index;
             }
             // A collision costs only a comparison.

@@ -1,18 +1,14 @@
 //! Rotary embeddings, the paged KV cache and attention over it, with ATB's operands.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
+use super::composite::rotated;
 use super::inference::{axes, first_outside, floats, has_dtype, same, same_dims};
-use super::{DumpForm, Inference, Operator, Outputs};
-use crate::{DType, Dim, Error, Result, Signature, TensorDesc, bail, ensure};
+use super::{Inference, Operator, Outputs, Term};
+use crate::{DType, Dim, Error, Result, TensorDesc, bail, ensure};
 
 const CACHE_LAYOUT: &str = "[blocks, block size, KV heads, head size]";
-
-fn length(value: &Signature, axis: usize) -> usize {
-    value.dims[axis].known().unwrap_or_default()
-}
 
 /// Rotates each head of `query` and `key`. The optional last input is ATB's sequence lengths,
 /// which do not affect the result.
@@ -54,10 +50,19 @@ impl Operator for Rope {
         Ok(smallvec![*query, *key])
     }
 
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let coefficient = if self.interleaved { length(&inputs[2], 1) } else { 2 };
-        DumpForm::atb("Rope", &["x1", "x2", "x3", "x4", "x5"], &["output1", "output2"])
-            .with(json!({ "rotaryCoeff": coefficient, "cosFormat": 0 }))
+    fn expand<'a>(&self, inputs: &[Term<'a>]) -> Option<Vec<Term<'a>>> {
+        let [tokens, size] = [0, 1].map(|axis| inputs[2].shape()[axis]);
+        // The last two axes are each pair, and the pairs or their members.
+        let last = if self.interleaved { [size / 2, 2, 1] } else { [1, 2, size / 2] };
+        let paired = |x: Term<'a>| {
+            let heads = x.shape()[1] / size;
+            x.reshape(&[&[tokens, heads][..], &last].concat())
+        };
+        let rotate = |&x: &Term<'a>| {
+            let rotated = rotated(paired(x), paired(inputs[2]), paired(inputs[3]), 3);
+            rotated.reshape(&x.shape())
+        };
+        Some(inputs[..2].iter().map(rotate).collect())
     }
 }
 
@@ -86,14 +91,6 @@ impl Operator for ReshapeAndCache {
         }
         same_dims("the caches' blocks", &key_cache.dims[..2], &value_cache.dims[..2])?;
         Ok(smallvec![*key_cache, *value_cache])
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::atb(
-            "ReshapeAndCache",
-            &["key", "value", "keyCache", "valueCache", "slots"],
-            &["outKeyCache", "outValueCache"],
-        )
     }
 
     fn checked_inputs(&self, _: &[TensorDesc]) -> &'static [usize] {
@@ -186,21 +183,5 @@ impl Operator for PagedAttention {
             }
         }
         Ok(())
-    }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let ports = &["query", "key", "value", "blockTable", "contextLen"];
-        DumpForm::atb("PagedAttention", ports, &["paOut"]).with(json!({
-            "headNum": length(&inputs[0], 1),
-            "kvHeadNum": length(&inputs[1], 2),
-            "qkScale": self.scale_for(length(&inputs[0], 2)),
-            "maskType": 0,
-            "batchRunStatusEnable": false,
-            "quantType": 0,
-            "hasQuantOffset": false,
-            "compressType": 0,
-            "calcType": 0,
-            "mlaVHeadSize": 0,
-        }))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::{DumpForm, Inference, Operator, Outputs};
+use super::{Inference, Operator, Outputs};
 use crate::sync::lock;
 use crate::task::{Body, CustomTask, Driven, Driver, Turn};
 use crate::{DType, Dim, Error, Result, Signature, TensorDesc, ensure, shape_from};
@@ -89,10 +89,8 @@ impl Operator for Custom {
         self.definition.infer(cx, &self.attributes)
     }
 
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        // The mark tells it from an operator of ATB's that has the same name.
-        let params = json!({"custom": true, "attributes": self.attributes});
-        DumpForm::atb(self.name, &self.ports[0], &self.ports[1]).with(params)
+    fn is_pure(&self) -> bool {
+        false
     }
 
     fn takes_any_format(&self) -> bool {
@@ -147,7 +145,7 @@ impl Operator for Collect {
         self.dtypes.iter().zip(&self.shapes).map(output).collect()
     }
 
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::own(intern(&self.name))
+    fn is_pure(&self) -> bool {
+        false
     }
 }

@@ -1,14 +1,9 @@
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
 use super::inference::{broadcast, first_outside, floats, has_dtype};
-use super::{DumpForm, Inference, Operator, Outputs};
+use super::{Inference, Operator, Outputs};
 use crate::{DType, Result, Signature, TensorDesc, ensure};
-
-fn elewise(code: u32, inputs: &'static [&'static str]) -> DumpForm {
-    DumpForm::atb("Elewise", inputs, &["output"]).with(json!({ "elewiseType": code }))
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -75,31 +70,6 @@ impl Operator for Unary {
             _ => floats("x", x)?,
         }
         Ok(smallvec![*x])
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        let activation = |code: u32, gelu_mode: Option<u32>| {
-            let mut params = json!({ "activationType": code, "dim": -1, "scale": 1.0 });
-            // ATB leaves this key out, which makes the two forms of GELU look alike.
-            if let Some(mode) = gelu_mode {
-                params["geluMode"] = mode.into();
-            }
-            DumpForm::atb("Activation", &["x"], &["y"]).with(params)
-        };
-        match self.function {
-            UnaryFn::Relu => activation(1, None),
-            UnaryFn::GeluTanh => activation(2, Some(0)),
-            UnaryFn::Gelu => activation(2, Some(1)),
-            UnaryFn::Silu => activation(4, None),
-            UnaryFn::Log => activation(5, None),
-            UnaryFn::Sigmoid => activation(8, None),
-            UnaryFn::Cos => elewise(3, &["x"]),
-            UnaryFn::Sin => elewise(4, &["x"]),
-            UnaryFn::Negative => elewise(5, &["x"]),
-            UnaryFn::LogicalNot => elewise(7, &["x"]),
-            UnaryFn::Tanh => elewise(20, &["x"]),
-            _ => DumpForm::own(self.type_name()),
-        }
     }
 }
 
@@ -176,6 +146,11 @@ impl Operator for Binary {
         Ok(smallvec![Signature::new(dtype, broadcast(&x.dims, &y.dims)?)])
     }
 
+    fn is_commutative(&self) -> bool {
+        use BinaryFn::*;
+        matches!(self.function, Add | Multiply | Equal | NotEqual | LogicalAnd | LogicalOr)
+    }
+
     fn checked_inputs(&self, inputs: &[TensorDesc]) -> &'static [usize] {
         let is_signed =
             matches!(inputs[1].dtype(), DType::I8 | DType::I16 | DType::I32 | DType::I64);
@@ -188,22 +163,6 @@ impl Operator for Binary {
             "integers cannot be raised to a negative power; cast them to a float"
         );
         Ok(())
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        let code = match self.function {
-            BinaryFn::Add => 8,
-            BinaryFn::Multiply => 9,
-            BinaryFn::Divide => 10,
-            BinaryFn::LogicalAnd => 11,
-            BinaryFn::LogicalOr => 12,
-            BinaryFn::Less => 13,
-            BinaryFn::Greater => 14,
-            BinaryFn::Subtract => 15,
-            BinaryFn::Equal => 16,
-            _ => return DumpForm::own(self.type_name()),
-        };
-        elewise(code, &["x", "y"])
     }
 }
 
@@ -222,10 +181,6 @@ impl Operator for Cast {
         self.dtype.require_computable()?;
         Ok(smallvec![x.with_dtype(self.dtype)])
     }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        elewise(1, &["x"]).with(json!({ "elewiseType": 1, "outTensorType": self.dtype.code() }))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -242,8 +197,22 @@ impl Operator for Where {
         has_dtype("y", y, x.dtype)?;
         Ok(smallvec![x.with_dims(broadcast(&condition.dims, &broadcast(&x.dims, &y.dims)?)?)])
     }
+}
 
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::atb("Where", &["x1", "x2", "x3"], &["output1"])
+/// One number, with no axes. Expansions have these in place of constants.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fill {
+    pub dtype: DType,
+    pub value: f64,
+}
+
+impl Operator for Fill {
+    fn type_name(&self) -> &'static str {
+        "Fill"
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [] = cx.exactly()?;
+        Ok(smallvec![Signature::new(self.dtype, Default::default())])
     }
 }

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 use tinyvec::ArrayVec;
 
+use super::{Operator, Outputs};
 use crate::{DType, Dim, Dims, Error, MAX_RANK, Result, Signature, bail, ensure};
 
 /// An axis length as users write it: a number or the name of a dynamic dimension.
@@ -15,6 +16,34 @@ use crate::{DType, Dim, Dims, Error, MAX_RANK, Result, Signature, bail, ensure};
 pub enum DimSpec {
     Length(i64),
     Name(String),
+    /// Only for working out shapes before setup.
+    #[serde(skip)]
+    Symbolic(Dim),
+}
+
+/// The names of the inputs that an operator takes, in order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ports(ArrayVec<[&'static str; 12]>);
+
+impl Ports {
+    pub fn new(required: &[&'static str]) -> Self {
+        Self(required.iter().copied().collect())
+    }
+
+    /// Adds an optional port.
+    pub fn with(mut self, name: &'static str, is_present: bool) -> Self {
+        self.0.extend(is_present.then_some(name));
+        self
+    }
+
+    pub fn names(&self) -> &[&'static str] {
+        &self.0
+    }
+
+    /// Among one item for each port, that of `name`.
+    pub fn find<'a, T>(&self, name: &str, items: &'a [T]) -> Option<&'a T> {
+        items.get(self.0.iter().position(|own| *own == name)?)
+    }
 }
 
 /// One axis or several. Negative ones count from the end.
@@ -54,6 +83,19 @@ pub struct Inference<'a> {
 }
 
 impl Inference<'_> {
+    /// Checks the number of inputs against the operator's ports, and then infers.
+    pub fn outputs_of(&self, op: &dyn Operator) -> Result<Outputs> {
+        let (ports, given) = (op.ports(), self.inputs.len());
+        let names = ports.names();
+        ensure!(names.is_empty() || names.len() == given, "expected {names:?}, not {given} inputs");
+        op.infer(self)
+    }
+
+    /// The output of another operator, for a composite that follows the same rules.
+    pub(super) fn output_of(&self, op: impl Operator, inputs: &[Signature]) -> Result<Signature> {
+        Ok(Inference { inputs, ..*self }.outputs_of(&op)?[0])
+    }
+
     pub(super) fn exactly<const N: usize>(&self) -> Result<&[Signature; N]> {
         let given = self.inputs.len();
         self.inputs.try_into().map_err(|_| Error::new(format!("expected {N} inputs, not {given}")))
@@ -75,6 +117,7 @@ impl Inference<'_> {
                 ensure!(*length >= 0, "an axis cannot have length {length}");
                 Ok(Dim::Known(*length as usize))
             }
+            DimSpec::Symbolic(dim) => Ok(*dim),
             DimSpec::Name(name) => {
                 let Some(index) = self.dim_names.get_index_of(name) else {
                     bail!("no input has a dimension {name:?}; they have {:?}", self.dim_names);

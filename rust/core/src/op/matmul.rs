@@ -1,10 +1,9 @@
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
 use super::inference::{axes, broadcast, has_dtype, same};
-use super::{DumpForm, Inference, Operator, Outputs};
-use crate::{DType, Result, Signature, bail, ensure};
+use super::{Inference, Operator, Outputs};
+use crate::{DType, Result, bail, ensure};
 
 /// `input @ weight + bias`, with broadcast batch axes and an optional bias.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,15 +38,7 @@ impl Operator for MatMul {
         Ok(smallvec![input.with_dims(dims)])
     }
 
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        DumpForm::atb("Linear", &["input", "weight", "bias"], &["output"]).with(json!({
-            "transposeA": false,
-            "transposeB": self.transpose_b,
-            "hasBias": inputs.len() == 3,
-            "outDataType": -1,
-            "enAccum": false,
-            "matmulType": 0,
-            "quantMode": 0,
-        }))
+    fn prepacked_input(&self) -> Option<usize> {
+        Some(1)
     }
 }

@@ -1,9 +1,12 @@
-//! Operators. Each one's parameters, checks, shapes and dump names stand together.
+//! Operators. Each one's parameters, checks, shapes and facts stand together.
 
 mod attention;
+mod composite;
 mod custom;
 mod elementwise;
+mod expansion;
 mod inference;
+mod kind;
 mod matmul;
 mod movement;
 mod ordering;
@@ -12,12 +15,17 @@ mod transfer;
 mod view;
 
 pub use attention::{PagedAttention, ReshapeAndCache, Rope};
+pub use composite::{
+    AddNorm, Attention, Elu, Formula, FormulaFn, Gated, Hiding, LeakyRelu, LinearActivation,
+    LogSoftmax, LogSumExp, Pad, PadMode, Rotate, Standardize, Tile, Trilu,
+};
 pub use custom::{Attributes, Collect, Custom, Definition, intern};
-pub use elementwise::{Binary, BinaryFn, Cast, Unary, UnaryFn, Where};
-pub use inference::{Axes, DimSpec, Inference, axis_index};
+pub use elementwise::{Binary, BinaryFn, Cast, Fill, Unary, UnaryFn, Where};
+pub use expansion::{Expansion, Step, Term};
+pub use inference::{Axes, DimSpec, Inference, Ports, axis_index};
 pub use matmul::MatMul;
 pub use movement::{
-    Assign, AxisSlice, BroadcastTo, Concat, Duplicate, Gather, IndexCopy, Slice, Transpose,
+    Assign, AxisSlice, BroadcastTo, Concat, Duplicate, Gather, IndexCopy, Require, Slice, Transpose,
 };
 pub use ordering::{Arange, CumSum, Merge, Scatter, ShapeOf, TakeAlong, TopK};
 pub use reduction::{ArgReduce, ArgReduceFn, LayerNorm, Reduce, ReduceFn, RmsNorm, Softmax};
@@ -39,9 +47,29 @@ pub trait Operator {
     /// Checks the inputs and gives the outputs' types, both while building and at setup.
     fn infer(&self, cx: &Inference) -> Result<Outputs>;
 
-    /// How the operator appears in a dump, given inputs that passed [`Operator::infer`].
-    fn dump_form(&self, _inputs: &[Signature]) -> DumpForm {
-        DumpForm::own(self.type_name())
+    /// The names of the inputs that it takes, with these parameters. Empty if they have none.
+    fn ports(&self) -> Ports {
+        Ports::default()
+    }
+
+    /// A composite operator's results in terms of simpler operators, for a device that lacks it.
+    fn expand<'a>(&self, _inputs: &[Term<'a>]) -> Option<Vec<Term<'a>>> {
+        None
+    }
+
+    /// Whether it only computes its outputs from its inputs, and so may be folded, shared or dropped.
+    fn is_pure(&self) -> bool {
+        self.in_place().is_empty()
+    }
+
+    /// Whether its two inputs may change places.
+    fn is_commutative(&self) -> bool {
+        false
+    }
+
+    /// The input that a device may want in a layout of its own, if it is a constant.
+    fn prepacked_input(&self) -> Option<usize> {
+        None
     }
 
     /// For each output, the input (a variable) that it overwrites. Empty for most operators.
@@ -70,33 +98,28 @@ pub trait Operator {
     }
 }
 
-/// An operator's name, port names and `op_param.json`: ATB's, where ATB has the same maths.
-#[derive(Clone, Debug)]
-pub struct DumpForm {
-    /// Without the `Operation` suffix.
-    pub name: &'static str,
-    pub inputs: Vec<&'static str>,
-    pub outputs: Vec<&'static str>,
-    pub params: Option<Value>,
-}
-
-impl DumpForm {
-    /// An operator that ATB lacks. Like ATB's plugins, it has no port names.
-    pub fn own(name: &'static str) -> Self {
-        Self::atb(name, &[], &[])
-    }
-
-    fn atb(name: &'static str, inputs: &[&'static str], outputs: &[&'static str]) -> Self {
-        Self { name, inputs: inputs.to_vec(), outputs: outputs.to_vec(), params: None }
-    }
-
-    fn with(self, params: Value) -> Self {
-        Self { params: Some(params), ..self }
-    }
+/// An operator that could not be set up, with all that is needed to try it again alone.
+#[derive(Debug)]
+pub struct Subject {
+    pub op: Op,
+    pub inputs: Vec<TensorDesc>,
+    /// The lengths of the named dimensions, which its parameters may mention.
+    pub dims: Vec<(String, usize)>,
+    pub device: String,
 }
 
 macro_rules! operators {
-    ($($name:ident),+ $(,)?) => {
+    (primitives: $($primitive:ident),+; composites: $($composite:ident),+;) => {
+        operators!($($primitive,)+ $($composite),+);
+
+        impl Op {
+            /// Whether it has an [`Operator::expand`].
+            pub fn is_composite(&self) -> bool {
+                matches!(self, $(Self::$composite(_))|+)
+            }
+        }
+    };
+    ($($name:ident),+) => {
         /// An operator with its parameters. In JSON, `{"op": "Softmax", "axis": -1}`.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(tag = "op")]
@@ -105,6 +128,12 @@ macro_rules! operators {
             #[serde(skip_deserializing)]
             Custom(Box<Custom>),
         }
+
+        $(impl From<$name> for Op {
+            fn from(op: $name) -> Self {
+                Self::$name(op)
+            }
+        })+
 
         impl std::ops::Deref for Op {
             type Target = dyn Operator;
@@ -117,14 +146,20 @@ macro_rules! operators {
 }
 
 operators! {
-    Unary, Binary, Cast, Where,
-    MatMul,
-    Reduce, ArgReduce, Softmax, RmsNorm, LayerNorm,
-    Rope, ReshapeAndCache, PagedAttention,
-    Duplicate, Assign, IndexCopy, Transpose, Slice, BroadcastTo, Concat, Gather,
-    ShapeOf, Arange, CumSum, TopK, TakeAlong, Scatter,
-    Reshape, ExpandDims, Squeeze,
-    Collect, TransData, Memcpy,
+    primitives:
+        Unary, Binary, Cast, Where, Fill,
+        MatMul,
+        Reduce, ArgReduce, Softmax, RmsNorm, LayerNorm,
+        ReshapeAndCache, PagedAttention,
+        Duplicate, Assign, IndexCopy, Transpose, Slice, BroadcastTo, Concat, Gather, Require,
+        ShapeOf, Arange, CumSum, TopK, TakeAlong, Scatter,
+        Reshape, ExpandDims, Squeeze,
+        Collect, TransData, Memcpy;
+    composites:
+        Formula, Elu, LeakyRelu, Gated, LinearActivation, AddNorm,
+        Standardize, LogSoftmax, LogSumExp,
+        Attention, Rope, Rotate,
+        Pad, Tile, Trilu;
 }
 
 /// The keys that say which operator this is, as opposed to how it is set.

@@ -1,12 +1,11 @@
 //! Operators that copy elements without changing them.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
-use super::inference::{axes, first_outside, has_dtype, indices, same, same_dims};
-use super::{Axes, DimSpec, DumpForm, Inference, Operator, Outputs, axis_index};
-use crate::{Dim, Error, Result, Shape, Signature, TensorDesc, bail, ensure, shape_from};
+use super::inference::{axes, broadcast, first_outside, has_dtype, indices, same, same_dims};
+use super::{Axes, DimSpec, Inference, Operator, Outputs, Ports, axis_index};
+use crate::{DType, Dim, Error, Expr, Result, Shape, TensorDesc, bail, ensure, shape_from};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Duplicate {}
@@ -19,6 +18,37 @@ impl Operator for Duplicate {
     fn infer(&self, cx: &Inference) -> Result<Outputs> {
         let [x] = cx.exactly()?;
         Ok(smallvec![*x])
+    }
+}
+
+/// A copy of `x`, which fails the run unless every element of `holds` is true.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Require {
+    /// Such as `a divisor other than 0`.
+    pub expected: String,
+}
+
+impl Operator for Require {
+    fn type_name(&self) -> &'static str {
+        "Require"
+    }
+
+    fn ports(&self) -> Ports {
+        Ports::new(&["x", "holds"])
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [x, holds] = cx.exactly()?;
+        has_dtype("holds", holds, DType::Bool).map(|()| smallvec![*x])
+    }
+
+    fn checked_inputs(&self, _: &[TensorDesc]) -> &'static [usize] {
+        &[1]
+    }
+
+    fn check_values(&self, _: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
+        ensure!(!contents[0].contains(&0), "expected {}", self.expected);
+        Ok(())
     }
 }
 
@@ -84,10 +114,6 @@ impl Operator for IndexCopy {
         check_indices(inputs, self.axis, contents[0])
     }
 
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::own(self.type_name()).with(json!({ "axis": self.axis }))
-    }
-
     fn in_place(&self) -> &'static [usize] {
         &[0]
     }
@@ -100,6 +126,10 @@ pub struct Transpose {
 }
 
 impl Transpose {
+    pub fn with_order(order: &[usize]) -> Self {
+        Self { axes: Some(Axes::Many(order.iter().map(|&axis| axis as i64).collect())) }
+    }
+
     /// For each output axis, the input axis that it is.
     pub fn permutation(&self, rank: usize) -> Result<Shape> {
         let Some(axes) = &self.axes else { return Ok((0..rank).rev().collect()) };
@@ -119,11 +149,6 @@ impl Operator for Transpose {
         let order = self.permutation(x.rank())?;
         Ok(smallvec![x.with_dims(order.iter().map(|&axis| x.dims[axis]).collect())])
     }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let order = self.permutation(inputs[0].rank()).unwrap_or_default();
-        DumpForm::atb("Transpose", &["x"], &["output"]).with(json!({ "perm": order[..] }))
-    }
 }
 
 /// What to take along one axis, by Python's rules.
@@ -142,6 +167,24 @@ impl AxisSlice {
             Self::Index(_) => 1,
             Self::Range(_, _, step) => step,
         }
+    }
+
+    /// How many positions a range takes of an axis whose length is not known yet.
+    pub fn count(dim: Dim, start: Option<&Expr>, stop: Option<&Expr>, step: i64) -> Dim {
+        let count = || {
+            let (length, zero) = (dim.expr()?, Expr::number(0));
+            let place = |bound: &Expr| match bound.as_number() {
+                Some(0) => Some(zero.clone()),
+                Some(i64::MAX) => Some(length.clone()),
+                Some(..0) => length.minus(&zero.minus(bound)?.least(&length)?),
+                _ => bound.is_at_least(0).then(|| bound.least(&length))?,
+            };
+            let (first, end) =
+                (start.map_or(Some(zero.clone()), place)?, stop.map_or(dim.expr(), place)?);
+            let span = if first == zero { end } else { end.minus(&first.least(&end)?)? };
+            span.plus(&Expr::number(step.checked_sub(1)?))?.floor_over(step)
+        };
+        count().into()
     }
 
     /// The first position taken from an axis of `length`, and how many are taken.
@@ -188,31 +231,23 @@ impl Operator for Slice {
             (AxisSlice::Range(_, _, 0), _) => bail!("the step of a slice cannot be 0"),
             (_, Dim::Known(length)) => Ok(Dim::Known(slice.resolve(length)?.1)),
             (AxisSlice::Index(_), _) => Ok(Dim::Known(1)),
-            (AxisSlice::Range(None, None, 1 | -1), _) => Ok(dim),
-            _ => Ok(Dim::Unknown),
+            (AxisSlice::Range(None, None, -1), _) => Ok(dim),
+            (AxisSlice::Range(start, stop, step), _) => {
+                let [start, stop] = [start, stop].map(|bound| bound.map(Expr::number));
+                Ok(AxisSlice::count(dim, start.as_ref(), stop.as_ref(), step))
+            }
         };
         let dims = self.slices.iter().zip(&x.dims).map(taken).collect::<Result<_>>()?;
         Ok(smallvec![x.with_dims(dims)])
-    }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let resolve = |(slice, dim): (&AxisSlice, &Dim)| {
-            dim.known().and_then(|length| slice.resolve(length).ok()).unwrap_or_default()
-        };
-        let (offsets, size): (Vec<_>, Vec<_>) =
-            self.slices.iter().zip(&inputs[0].dims).map(resolve).unzip();
-        let mut params = json!({ "offsets": offsets, "size": size });
-        if self.type_name() == "Slice" {
-            return DumpForm::atb("Slice", &["x"], &["output"]).with(params);
-        }
-        params["steps"] = self.slices.iter().map(|slice| slice.step()).collect();
-        DumpForm::own(self.type_name()).with(params)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BroadcastTo {
     pub shape: Vec<DimSpec>,
+    /// Whether `shape` may broadcast to `x` too, as in ONNX.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub both_ways: bool,
 }
 
 impl Operator for BroadcastTo {
@@ -223,6 +258,9 @@ impl Operator for BroadcastTo {
     fn infer(&self, cx: &Inference) -> Result<Outputs> {
         let [x] = cx.exactly()?;
         let dims = self.shape.iter().map(|spec| cx.dim(spec)).collect::<Result<Vec<_>>>()?;
+        if self.both_ways {
+            return Ok(smallvec![x.with_dims(broadcast(&x.dims, &shape_from(dims)?)?)]);
+        }
         ensure!(dims.len() >= x.rank(), "the shape has fewer axes than x");
         for (&from, &to) in x.dims.iter().rev().zip(dims.iter().rev()) {
             if from != Dim::Known(1) {
@@ -255,18 +293,10 @@ impl Operator for Concat {
                 (Dim::Known(a), Dim::Known(b)) => Dim::Known(
                     a.checked_add(b).ok_or_else(|| Error::new("the length overflows 64 bits"))?,
                 ),
-                _ => Dim::Unknown,
+                (a, b) => a.expr().zip(b.expr()).and_then(|(a, b)| a.plus(&b)).into(),
             };
         }
         Ok(smallvec![first.with_dims(dims)])
-    }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let form = match inputs.len() {
-            2 => DumpForm::atb("Concat", &["x", "y"], &["output"]),
-            _ => DumpForm::own("ConcatMany"),
-        };
-        form.with(json!({ "concatDim": self.axis }))
     }
 }
 
@@ -295,11 +325,5 @@ impl Operator for Gather {
 
     fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
         check_indices(inputs, self.axis, contents[0])
-    }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let axis = axis_index(self.axis, inputs[0].rank()).unwrap_or_default();
-        DumpForm::atb("Gather", &["x", "indices"], &["output"])
-            .with(json!({ "axis": axis, "batchDims": 0 }))
     }
 }

@@ -1,12 +1,11 @@
 //! Operators that count, accumulate, sort or index along one axis.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
 use super::inference::{has_dtype, indices, same_dims};
 use super::movement::check_indices;
-use super::{DumpForm, Inference, Operator, Outputs, axis_index};
+use super::{Inference, Operator, Outputs, axis_index};
 use crate::{DType, Dim, Result, Signature, TensorDesc, ensure};
 
 fn int64_list(length: usize) -> Outputs {
@@ -61,12 +60,6 @@ impl Operator for CumSum {
         axis_index(self.axis, x.rank())?;
         Ok(smallvec![*x])
     }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let axis = axis_index(self.axis, inputs[0].rank()).unwrap_or_default();
-        DumpForm::own("Cumsum")
-            .with(json!({ "axes": [axis], "exclusive": false, "reverse": false }))
-    }
 }
 
 /// The largest or smallest elements in order, and their positions. NaN is the largest of all, and
@@ -93,11 +86,6 @@ impl Operator for TopK {
             dims[axis] = Dim::Known(k);
         }
         Ok(smallvec![x.with_dims(dims), Signature::new(DType::I64, dims)])
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::own("TopK")
-            .with(json!({ "k": self.k, "axis": self.axis, "largest": self.largest }))
     }
 }
 
@@ -136,10 +124,6 @@ impl Operator for TakeAlong {
 
     fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
         check_indices(inputs, self.axis, contents[0])
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::own(self.type_name()).with(json!({ "axis": self.axis }))
     }
 }
 
@@ -180,10 +164,5 @@ impl Operator for Scatter {
 
     fn check_values(&self, inputs: &[TensorDesc], contents: &[&[u8]]) -> Result<()> {
         check_indices(inputs, self.axis, contents[0])
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::own(self.type_name())
-            .with(json!({ "axis": self.axis, "reduction": self.reduction }))
     }
 }

@@ -1,11 +1,10 @@
 //! Operators that combine the elements along some axes: reductions, softmax and norms.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
 use super::inference::{axes, floats, has_dtype, same};
-use super::{Axes, DumpForm, Inference, Operator, Outputs, axis_index};
+use super::{Axes, Inference, Operator, Outputs, axis_index};
 use crate::{DType, Dim, Dims, Result, Shape, Signature, bail, ensure};
 
 fn reduced_dims(x: &Signature, axes: &[usize], keepdims: bool) -> Dims {
@@ -81,20 +80,6 @@ impl Operator for Reduce {
         }
         Ok(smallvec![x.with_dims(reduced_dims(x, &axes, self.keepdims))])
     }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let mut params = json!({ "axis": self.axes(inputs[0].rank()).unwrap_or_default()[..] });
-        if self.keepdims {
-            params["keepDims"] = true.into();
-        }
-        params["reduceType"] = match self.function {
-            ReduceFn::Max => 1.into(),
-            ReduceFn::Min => 2.into(),
-            ReduceFn::Sum => 3.into(),
-            _ => return DumpForm::own(self.type_name()).with(params),
-        };
-        DumpForm::atb("Reduce", &["x"], &["output"]).with(params)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,11 +118,6 @@ impl Operator for ArgReduce {
         not_empty(x, &axes)?;
         Ok(smallvec![Signature::new(DType::I64, reduced_dims(x, &axes, self.keepdims))])
     }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        let name = if self.function == ArgReduceFn::Argmax { "ArgMax" } else { "ArgMin" };
-        DumpForm::own(name).with(json!({ "axis": self.axis, "keepDims": self.keepdims }))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,12 +135,6 @@ impl Operator for Softmax {
         floats("x", x)?;
         axis_index(self.axis, x.rank())?;
         Ok(smallvec![*x])
-    }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        // -1 is the only negative axis that ATB accepts.
-        let axis = if self.axis < -1 { self.axis + inputs[0].rank() as i64 } else { self.axis };
-        DumpForm::atb("Softmax", &["x"], &["output"]).with(json!({ "axes": [axis] }))
     }
 }
 
@@ -191,24 +165,6 @@ impl Operator for RmsNorm {
         let [x, weight] = cx.exactly()?;
         infer_norm(x, &[("weight", weight)], self.eps)
     }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        let unused = json!({ "quantType": 0, "epsilon": 1e-5, "hasBias": false });
-        DumpForm::atb("RmsNorm", &["x1", "x2"], &["output"]).with(json!({
-            "layerType": 1,
-            "normParam": {
-                "quantType": 0,
-                "epsilon": self.eps,
-                "layerNormEps": 1e-5,
-                "rstd": false,
-                "precisionMode": 0,
-                "modelType": 0,
-                "dynamicQuantType": 0,
-            },
-            "preNormParam": unused,
-            "postNormParam": unused,
-        }))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -224,21 +180,5 @@ impl Operator for LayerNorm {
     fn infer(&self, cx: &Inference) -> Result<Outputs> {
         let [x, weight, bias] = cx.exactly()?;
         infer_norm(x, &[("weight", weight), ("bias", bias)], self.eps)
-    }
-
-    fn dump_form(&self, inputs: &[Signature]) -> DumpForm {
-        let last = inputs[0].rank() - 1;
-        let unused = json!({ "quantType": 0, "epsilon": 1e-5, "opMode": 0, "zoomScaleValue": 1.0 });
-        DumpForm::atb("LayerNorm", &["x1", "x2", "x3"], &["y"]).with(json!({
-            "layerType": 1,
-            "normParam": {
-                "quantType": 0,
-                "epsilon": self.eps,
-                "beginNormAxis": last,
-                "beginParamsAxis": last,
-            },
-            "preNormParam": unused,
-            "postNormParam": unused,
-        }))
     }
 }

@@ -1,11 +1,10 @@
 //! Copies that change a tensor's storage format or its place, and never its values.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use smallvec::smallvec;
 
 use super::inference::has_dtype;
-use super::{DumpForm, Inference, Operator, Outputs};
+use super::{Inference, Operator, Outputs};
 use crate::{Dims, Format, Result, Signature, ensure, layout};
 
 /// The same values in another storage format. One of the two is ND.
@@ -31,10 +30,6 @@ impl Operator for TransData {
         );
         layout::stored_desc(x.dtype, &vec![1; x.rank()], self.target)?;
         Ok(smallvec![Signature { format: self.target, ..*x }])
-    }
-
-    fn dump_form(&self, _: &[Signature]) -> DumpForm {
-        DumpForm::own(self.type_name()).with(json!({"source": self.source, "target": self.target}))
     }
 
     fn is_view(&self) -> bool {
@@ -96,6 +91,11 @@ impl Operator for Memcpy {
             check_capacity(source, capacity)?;
         }
         Ok(smallvec![*target])
+    }
+
+    /// The user has asked for this very copy.
+    fn is_pure(&self) -> bool {
+        false
     }
 
     fn in_place(&self) -> &'static [usize] {

@@ -5,7 +5,7 @@ use smallvec::smallvec;
 
 use super::inference::same;
 use super::{Axes, DimSpec, Inference, Operator, Outputs};
-use crate::{Dim, Error, Result, bail, ensure, shape_from};
+use crate::{Dim, Error, Expr, Result, ensure, shape_from};
 
 /// An element count: a number times some dynamic lengths.
 struct Count {
@@ -22,21 +22,26 @@ impl Count {
         })
     }
 
+    fn expr(&self) -> Option<Expr> {
+        let number = Dim::Known(self.factor).expr()?;
+        self.dynamic.iter().try_fold(number, |product, dim| product.times(&dim.expr()?))
+    }
+
     /// `self / divisor`, as far as it can be told before setup.
-    fn divide(mut self, divisor: &Self) -> Result<Dim> {
-        for dim in &divisor.dynamic {
-            match self.dynamic.iter().position(|own| own == dim && *dim != Dim::Unknown) {
-                Some(at) => self.dynamic.swap_remove(at),
-                None => return Ok(Dim::Unknown),
-            };
-        }
+    fn divide(&self, divisor: &Self) -> Result<Dim> {
         let (count, rest) = (self.factor, divisor.factor);
-        match self.dynamic[..] {
-            [] if rest > 0 && count % rest == 0 => Ok(Dim::Known(count / rest)),
-            [] => bail!("-1 has no value: {count} elements do not divide into groups of {rest}"),
-            [dim] if count == rest => Ok(dim),
-            _ => Ok(Dim::Unknown),
+        if !self.dynamic.is_empty() || !divisor.dynamic.is_empty() {
+            return Ok(self
+                .expr()
+                .zip(divisor.expr())
+                .and_then(|(a, b)| a.exactly_over(&b))
+                .into());
         }
+        ensure!(
+            rest > 0 && count % rest == 0,
+            "-1 has no value: {count} elements do not divide into groups of {rest}"
+        );
+        Ok(Dim::Known(count / rest))
     }
 }
 
@@ -44,6 +49,9 @@ impl Count {
 pub struct Reshape {
     /// One length may be -1.
     pub shape: Vec<DimSpec>,
+    /// Whether a 0 stands for the input's length along that axis, as in ONNX.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub copies_zeros: bool,
 }
 
 impl Operator for Reshape {
@@ -54,8 +62,14 @@ impl Operator for Reshape {
     fn infer(&self, cx: &Inference) -> Result<Outputs> {
         let [x] = cx.exactly()?;
         let is_free = |spec: &DimSpec| matches!(spec, DimSpec::Length(-1));
-        let fixed = self.shape.iter().filter(|spec| !is_free(spec));
-        let mut dims = fixed.map(|spec| cx.dim(spec)).collect::<Result<Vec<_>>>()?;
+        let length = |(axis, spec)| match cx.dim(spec)? {
+            Dim::Known(0) if self.copies_zeros => {
+                Ok(x.dims.get(axis).copied().unwrap_or(Dim::Known(0)))
+            }
+            dim => Ok(dim),
+        };
+        let fixed = self.shape.iter().enumerate().filter(|(_, spec)| !is_free(spec));
+        let mut dims = fixed.map(length).collect::<Result<Vec<_>>>()?;
         ensure!(self.shape.len() <= dims.len() + 1, "only one length can be -1");
         let (old, new) = (Count::of(&x.dims)?, Count::of(&dims)?);
         if let Some(free) = self.shape.iter().position(is_free) {

@@ -1,6 +1,6 @@
-use ar_core::op::{BinaryFn, UnaryFn};
+use ar_core::op::{BinaryFn, Fill, UnaryFn};
 use ar_core::{DType, TensorDesc};
-use ar_kernels::elementwise::{self as kernels, MapFn, ZipFn, map, round_to_odd, zip};
+use ar_kernels::elementwise::{self as kernels, MapFn, UpdateFn, ZipFn, map, round_to_odd, zip};
 use ar_kernels::{Element, Number, Real, Walk};
 use half::f16;
 use num_traits::AsPrimitive;
@@ -138,4 +138,31 @@ pub(super) fn select(inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel {
     with_type!(out.dtype(), T by size, CpuKernel::new(out.elements(), move |args| {
         kernels::select::<T>(&walk, args.input(), args.input(), args.input(), args.output());
     }))
+}
+
+pub(super) fn fill(params: &Fill) -> CpuKernel {
+    let value = params.value;
+    with_type!(params.dtype, T in all, CpuKernel::new(0, move |args| {
+        args.output().fill(T::from_wide(value.as_()));
+    }))
+}
+
+/// The functions that fused operators may end or begin with.
+pub(super) fn activation<W: Real>(function: UnaryFn) -> Option<UpdateFn<W>> {
+    Some(match function {
+        UnaryFn::Relu => |xs| xs.iter_mut().for_each(|x| *x = x.larger(W::ZERO)),
+        UnaryFn::Silu => W::silu_all,
+        UnaryFn::Gelu => W::gelu_all,
+        UnaryFn::GeluTanh => W::gelu_tanh_all,
+        _ => return None,
+    })
+}
+
+pub(super) fn gated(function: UnaryFn, out: &TensorDesc) -> CpuKernel {
+    with_type!(out.dtype(), T in floats, {
+        let activation = activation(function).expect("it is supported");
+        CpuKernel::new(out.elements(), move |args| {
+            kernels::gated::<T>(args.input(), args.input(), args.output(), activation);
+        })
+    })
 }

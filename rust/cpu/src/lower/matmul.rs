@@ -1,11 +1,72 @@
-use ar_core::op::MatMul;
-use ar_core::{DType, TensorDesc};
+use std::sync::{Arc, OnceLock};
+
+use ar_core::device::Prepared;
+use ar_core::op::{MatMul, UnaryFn};
+use ar_core::{DType, Error, HostBuffer, Op, Result, TensorDesc};
+use ar_kernels::elementwise::update;
 use ar_kernels::matmul::{Product, widen};
+use ar_kernels::panels::PackedWeight;
 use ar_kernels::parallel::for_each_row;
-use ar_kernels::{Rows, Walk};
+use ar_kernels::{Load, Rows, Walk};
 use half::{bf16, f16};
 
+use super::elementwise::activation;
 use crate::kernel::{Args, CpuKernel};
+use crate::threads;
+
+/// A smaller weight, in either direction, would be mostly padding.
+const MIN_PACKED_SIDE: usize = 16;
+
+/// A weight that is packed by the first setup that has several rows for it.
+struct Weight<T> {
+    data: Arc<HostBuffer>,
+    packed: OnceLock<Arc<PackedWeight<T>>>,
+}
+
+pub(crate) fn prepare(
+    op: &Op,
+    desc: &TensorDesc,
+    data: &Arc<HostBuffer>,
+) -> Option<(Prepared, usize)> {
+    let (Op::MatMul(_), &[rows, columns]) = (op, desc.shape()) else { return None };
+    (rows.min(columns) >= MIN_PACKED_SIDE && desc.dtype().widened() == DType::F32).then_some(())?;
+    let weight = with_type!(desc.dtype(), T in [F32 f32, F16 f16, BF16 bf16], {
+        Arc::new(Weight::<T> { data: data.clone(), packed: OnceLock::new() }) as Prepared
+    });
+    Some((weight, desc.bytes()))
+}
+
+fn prepacked<T: Load + Default>(
+    weight: &Prepared,
+    Product { m, k, n, transpose_b }: Product,
+    has_bias: bool,
+    function: Option<UnaryFn>,
+) -> Result<(CpuKernel, usize)> {
+    let weight = weight.downcast_ref::<Weight<T>>().expect("this device prepared it");
+    if weight.packed.get().is_none() {
+        let pack = || PackedWeight::new(bytemuck::cast_slice(&weight.data), k, n, transpose_b);
+        let packed = threads::pool()?
+            .install(pack)
+            .ok_or_else(|| Error::new("out of memory: cannot pack its weight"))?;
+        // The loser of a race has made the same.
+        weight.packed.set(Arc::new(packed)).ok();
+    }
+    let (packed, is_half) = (weight.packed.get().expect("it is set").clone(), size_of::<T>() == 2);
+    let activation = function.and_then(activation);
+    let kernel = CpuKernel::new(m.saturating_mul(k * n), move |args| {
+        let (a, _, bias) = (args.input::<T>(), args.input::<T>(), has_bias.then(|| args.input()));
+        let out = args.output();
+        let a = if is_half {
+            let wide = &mut args.output()[..a.len()];
+            widen(a, wide);
+            wide
+        } else {
+            bytemuck::cast_slice(a)
+        };
+        packed.multiply(a, bias, activation, out);
+    });
+    Ok((kernel, if is_half { m * k * size_of::<f32>() } else { 0 }))
+}
 
 /// Pairs of matrices under broadcast batch axes.
 struct Batch {
@@ -83,9 +144,11 @@ impl Batch {
 /// The kernel, and the bytes of scratch that it needs.
 pub(super) fn matmul(
     params: &MatMul,
+    function: Option<UnaryFn>,
+    prepared: Option<&Prepared>,
     inputs: &[TensorDesc],
     out: &TensorDesc,
-) -> (CpuKernel, usize) {
+) -> Result<(CpuKernel, usize)> {
     let [(a_batch, &[_, k]), (b_batch, _), (batch, &[m, n])] = [&inputs[0], &inputs[1], out]
         .map(|desc| desc.shape().split_last_chunk().expect("matrices have two axes"));
     // With one weight for the whole batch, the batch is just more rows.
@@ -97,7 +160,12 @@ pub(super) fn matmul(
     let product = Product { m, k, n, transpose_b: params.transpose_b || n == 1 };
     let cost = out.elements().saturating_mul(k.max(1));
     let batch = Batch { product, walk, has_bias: inputs.len() == 3, cost };
-    match out.dtype() {
+    if let Some(weight) = prepared.filter(|_| product.repays_packing()) {
+        return with_type!(out.dtype(), T in [F32 f32, F16 f16, BF16 bf16], {
+            prepacked::<T>(weight, product, batch.has_bias, function)
+        });
+    }
+    let (kernel, scratch) = match out.dtype() {
         DType::F16 => batch.widened::<f16>(inputs[0].elements()),
         DType::BF16 => batch.widened::<bf16>(inputs[0].elements()),
         DType::F32 if product.repays_packing() => batch.direct(Product::packed),
@@ -107,5 +175,12 @@ pub(super) fn matmul(
             T in [F32 f32, F64 f64, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64],
             batch.direct::<T>(Product::streamed)
         ),
-    }
+    };
+    let Some(function) = function else { return Ok((kernel, scratch)) };
+    let slot = inputs.len();
+    let kernel = with_type!(out.dtype(), T in floats, {
+        let activation = activation(function).expect("it is supported");
+        kernel.then_update(slot, move |out: &mut [T]| update(out, activation))
+    });
+    Ok((kernel, scratch))
 }

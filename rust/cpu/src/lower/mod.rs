@@ -46,13 +46,29 @@ mod reduction;
 
 use std::sync::Arc;
 
-use ar_core::device::{Lowering, Operand, TaskSpec};
-use ar_core::op::Collect;
-use ar_core::{Op, Result, TensorDesc};
+use ar_core::device::{Lowerable, Lowering, Operand, TaskSpec};
+use ar_core::op::{Collect, Gated, LinearActivation};
+use ar_core::{DType, Op, Result, Signature};
 
 use crate::kernel::CpuKernel;
 
-pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<Lowering> {
+pub(crate) use matmul::prepare;
+
+pub(crate) fn supports(op: &Op, inputs: &[Signature]) -> bool {
+    match op {
+        Op::Attention(params) => inputs[0].dtype != DType::F64 && params.orders[3][3] == 3,
+        Op::Rotate(_) => attention::can_rotate(inputs),
+        Op::Gated(Gated { activation, .. })
+        | Op::LinearActivation(LinearActivation { activation, .. }) => {
+            elementwise::activation::<f32>(*activation).is_some()
+        }
+        Op::AddNorm(_) | Op::Rope(_) => true,
+        _ => !op.is_composite(),
+    }
+}
+
+pub(crate) fn lower(node: &Lowerable) -> Result<Lowering> {
+    let Lowerable { op, inputs, outputs, prepared } = *node;
     let (x, out) = (inputs.first().unwrap_or(&outputs[0]), &outputs[0]);
     let mut scratch = 0;
     let is_empty = outputs.iter().all(|output| output.bytes() == 0);
@@ -66,11 +82,23 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
         Op::Binary(binary) => elementwise::binary(binary.function, inputs, out),
         Op::Cast(_) => elementwise::cast(x, out),
         Op::Where(_) => elementwise::select(inputs, out),
+        Op::Fill(params) => elementwise::fill(params),
+        Op::Gated(params) => elementwise::gated(params.activation, out),
         Op::MatMul(params) => {
             let kernel;
-            (kernel, scratch) = matmul::matmul(params, inputs, out);
+            (kernel, scratch) = matmul::matmul(params, None, prepared, inputs, out)?;
             kernel
         }
+        Op::LinearActivation(params) => {
+            let kernel;
+            let activation = Some(params.activation);
+            (kernel, scratch) =
+                matmul::matmul(&params.product(), activation, prepared, inputs, out)?;
+            kernel
+        }
+        Op::AddNorm(params) => reduction::add_norm(params, x),
+        Op::Attention(params) => attention::dense(params, inputs, out),
+        Op::Rotate(_) => attention::rotate(inputs),
         Op::Reduce(params) => return reduction::reduce(params, x),
         Op::ArgReduce(params) => return reduction::position(params, x),
         Op::Softmax(params) => return reduction::softmax(params, x),
@@ -80,6 +108,7 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
         Op::ReshapeAndCache(_) => attention::store_in_cache(inputs),
         Op::PagedAttention(params) => attention::paged(params, inputs),
         Op::Duplicate(_) | Op::Assign(_) => movement::copy(out),
+        Op::Require(_) => movement::copy_first(),
         Op::IndexCopy(params) => movement::index_copy(params, inputs)?,
         Op::Transpose(params) => movement::transpose(x, &params.permutation(x.shape().len())?),
         Op::Slice(params) => movement::slice(params, x, out)?,
@@ -99,6 +128,7 @@ pub(crate) fn lower(op: &Op, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> R
         Op::TransData(params) => custom::trans_data(params, x, out)?,
         Op::Memcpy(_) => custom::copy_to_front(),
         Op::Reshape(_) | Op::ExpandDims(_) | Op::Squeeze(_) => unreachable!("views have no tasks"),
+        _ => unreachable!("a composite that is not supported is expanded"),
     };
     let kernel = if is_empty { kernel } else { kernel.checked(op, inputs) };
     let read = (0..inputs.len()).filter(|port| !op.in_place().contains(port));

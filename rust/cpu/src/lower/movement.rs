@@ -9,6 +9,14 @@ pub(super) fn copy(out: &TensorDesc) -> CpuKernel {
     CpuKernel::new(out.bytes() / 16, |args| kernels::copy(args.input(), args.output()))
 }
 
+/// Of two inputs.
+pub(super) fn copy_first() -> CpuKernel {
+    CpuKernel::new(0, |args| {
+        let (first, _) = (args.input(), args.input::<u8>());
+        kernels::copy(first, args.output());
+    })
+}
+
 /// The bytes under one position of each axis before `axis`.
 fn bytes_from(x: &TensorDesc, axis: usize) -> usize {
     x.shape()[axis..].iter().product::<usize>() * x.dtype().size()

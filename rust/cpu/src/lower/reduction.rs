@@ -1,8 +1,11 @@
 use ar_core::device::{Lowering, Operand};
-use ar_core::op::{ArgReduce, ArgReduceFn, Operator, Reduce, ReduceFn, Softmax, axis_index};
+use ar_core::op::{
+    AddNorm, ArgReduce, ArgReduceFn, Operator, Reduce, ReduceFn, Softmax, axis_index,
+};
 use ar_core::{Result, Shape, TensorDesc};
+use ar_kernels::elementwise::{binary, zip};
 use ar_kernels::reduce::{self as kernels, Combine, Max, Min, Product, Sum};
-use ar_kernels::{Element, Real, norm};
+use ar_kernels::{Element, Number, Real, Walk, norm};
 
 use super::{movement, task};
 use crate::kernel::CpuKernel;
@@ -125,6 +128,22 @@ pub(super) fn softmax(params: &Softmax, x: &TensorDesc) -> Result<Lowering> {
 pub(super) fn normalize(x: &TensorDesc, eps: f64, has_bias: bool) -> CpuKernel {
     with_type!(x.dtype(), T in floats, CpuKernel::new(2 * x.elements(), move |args| {
         let (xs, weight, bias) = (args.input(), args.input(), has_bias.then(|| args.input()));
-        norm::normalize::<T>(xs, weight, bias, eps, args.output());
+        norm::Norm::<T> { weight, bias, eps }.apply(xs, args.output());
+    }))
+}
+
+pub(super) fn add_norm(params: &AddNorm, x: &TensorDesc) -> CpuKernel {
+    let (AddNorm { eps, is_centered, has_sum }, walk) =
+        (params.clone(), Walk::broadcast(x.shape(), [x.shape(); 2]));
+    with_type!(x.dtype(), T in floats, CpuKernel::new(3 * x.elements(), move |args| {
+        let (xs, residual, weight) = (args.input(), args.input(), args.input());
+        let norm = norm::Norm::<T> { weight, bias: is_centered.then(|| args.input()), eps };
+        let out = args.output();
+        if !has_sum {
+            return norm.apply_to_sum(xs, residual, out);
+        }
+        let sum = args.output();
+        binary::<T, T>(&walk, xs, residual, sum, |xs, ys, out| zip(xs, ys, out, Number::plus));
+        norm.apply(sum, out);
     }))
 }

@@ -21,6 +21,7 @@ use std::sync::atomic::AtomicBool;
 use ar_core::Result;
 use ar_core::device::Side;
 
+use crate::notes::Notes;
 use crate::stored::{Span, Stored};
 
 #[derive(Default)]
@@ -114,6 +115,8 @@ pub struct Node {
     /// Its error, if it failed when it ran.
     pub fault: Option<String>,
     pub ge: Option<Box<GeFacts>>,
+    /// Only our own dumps have them.
+    pub notes: Option<Box<Notes>>,
     /// Inputs and then outputs, each by index.
     pub entries: Vec<Entry>,
     /// In order of execution.

@@ -20,6 +20,7 @@ use super::steps::{Found, arrange};
 use super::{Dump, Entry, Indexed, Level, Node, Slot};
 use crate::ge::FileName;
 use crate::mark;
+use crate::notes::{NOTES_SUFFIX, NotesFile};
 use crate::stored::{Opened, read_text};
 use crate::tree::{FAULT_FILE, INDEX_FILE, PARAMS_FILE};
 
@@ -197,12 +198,30 @@ impl Scan<'_> {
                 )));
             }
         }
+        self.add_notes(folder, &mut nodes);
         if !nodes.is_empty() || indexed == Indexed::Damaged {
             nodes.sort_by(|a, b| (a.number, &a.folder).cmp(&(b.number, &b.folder)));
             let (folder, above) = (folder.to_owned(), folder.parent().unwrap_or(folder).to_owned());
             let (device, pid) = names::process(&name_of(&above)).unzip();
             let pid = pid.unwrap_or(0);
             lock(&self.steps).push(Found { device, pid, above, folder, number, indexed, nodes });
+        }
+    }
+
+    fn add_notes(&self, step: &Path, graphs: &mut [Node]) {
+        fn attach(node: &mut Node, path: &str, file: &mut NotesFile) {
+            node.notes = file.nodes.remove(path).map(Box::new);
+            for child in &mut node.children {
+                attach(child, &format!("{path}/{}", child.folder), file);
+            }
+        }
+        for graph in graphs {
+            let path = step.join(format!("{}{NOTES_SUFFIX}", graph.folder));
+            match path.symlink_metadata().is_ok().then(|| NotesFile::read(&path)) {
+                Some(Ok(mut file)) => attach(graph, &graph.folder.clone(), &mut file),
+                Some(Err(error)) => self.report(error),
+                None => {}
+            }
         }
     }
 

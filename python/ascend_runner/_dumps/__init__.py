@@ -1,0 +1,1 @@
+"""Writing, reading, converting and comparing dumps and tensor files."""

@@ -1,0 +1,208 @@
+"""Dumps on disk, whoever wrote them."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import re
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, overload
+
+from .._arrays import Array
+from .._native import Error
+from .binfile import Statistics, StoredTensor, statistics_of
+from .scanning import scan
+from .scratch import Scratch
+
+
+class DumpedTensor:
+    """One of an operator's files, or a tensor of a GE file. It may turn out to be unreadable."""
+
+    def __init__(self, op: str, facts: tuple[Any, ...], scratch: Scratch) -> None:
+        self.op = op
+        self.name, self.is_output, self.index, self._is_usual, record, error = facts
+        self.error = error and scratch.hide(error)
+        self.source_name: str | None = None
+        """The graph's name for it, if it is an input, a weight or a variable of one of our runs."""
+        self._stored = None if record is None else StoredTensor(record, self.path, scratch)
+
+    @property
+    def path(self) -> str:
+        return f"{self.op}/{self.name}"
+
+    @property
+    def stored(self) -> StoredTensor:
+        """Raises the cause if its header could not be read."""
+        if self._stored is None:
+            raise Error(self.error)
+        return self._stored
+
+    def __repr__(self) -> str:
+        return f"<DumpedTensor {self.path}: {self._stored or 'unreadable'}>"
+
+
+class DumpedOperator:
+    """An operator, or a scope above or a kernel below one. `kind` says which."""
+
+    def __init__(self, facts: dict[str, Any], scratch: Scratch) -> None:
+        self.path: str = facts["path"]
+        self.type: str = facts["type_name"]
+        self.kind: str = facts["kind"]
+        self.step: int | None = facts["step"]
+        self.tensors = [DumpedTensor(self.path, entry, scratch) for entry in facts["entries"]]
+        self.source_name: str | None = facts["source_name"]
+        """Its name in the model that it was imported from, if we wrote the dump."""
+        if names := {port: name for port, _, name in facts["given"]}:
+            for tensor in self.tensors:
+                tensor.source_name = None if tensor.is_output else names.get(tensor.index)
+        self.children = [DumpedOperator(child, scratch) for child in facts["children"]]
+        self.fault: str | None = facts["fault"] and facts["fault"].strip()
+        """Its error, if it failed when it ran."""
+        self._params, self._keeps_params = facts["params"], facts["keeps_params"]
+        self._scratch = scratch
+        name, self.time, attributes, self.message, self._buffers, self._workspaces = (
+            facts["ge"] or _NOT_FROM_GE
+        )
+        self.name: str = name or self.path.rpartition("/")[2]
+        self.attributes: dict[str, str] = dict(attributes)
+
+    def _ports(self, are_outputs: bool) -> list[StoredTensor]:
+        own = [tensor for tensor in self.tensors if tensor.is_output == are_outputs]
+        usual = [tensor for tensor in own if tensor._is_usual]
+        # msit may have saved the inputs only after the operator ran.
+        late = [t for t in own if not are_outputs and "#" not in t.name]
+        return [tensor.stored for tensor in usual or late]
+
+    @property
+    def inputs(self) -> list[StoredTensor]:
+        return self._ports(False)
+
+    @property
+    def outputs(self) -> list[StoredTensor]:
+        return self._ports(True)
+
+    @property
+    def params(self) -> Any:
+        """What `op_param.json` holds, or None."""
+        text, error = self._params
+        try:
+            if error is None:
+                return None if text is None else json.loads(text.encode())
+        except (ValueError, RecursionError) as cause:
+            error = f"cannot read the op_param.json of {self.path}: {cause}"
+        raise Error(self._scratch.hide(error))
+
+    @property
+    def buffers(self) -> list[Array]:
+        return [piece.read() for piece in self._buffers]
+
+    @property
+    def workspaces(self) -> list[Array]:
+        return [piece.read() for piece in self._workspaces]
+
+    def walk(self) -> Iterator[DumpedOperator | DumpedTensor]:
+        """Itself, then its tensors and all that is below it, in order of execution."""
+        yield self
+        yield from (tensor for tensor in self.tensors if not tensor.is_output)
+        for child in self.children:
+            yield from child.walk()
+        yield from (tensor for tensor in self.tensors if tensor.is_output)
+
+    def __repr__(self) -> str:
+        return f"<DumpedOperator {self.path}>"
+
+
+_NOT_FROM_GE: tuple[Any, ...] = (None, None, (), "", (), ())
+
+
+class StoredDump(Sequence[DumpedOperator]):
+    """A dump's operators in order of execution. A path indexes any node, or a tensor."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        if not isinstance(path, str | PathLike):
+            raise Error(f"path: given {reprlib.repr(path)}, expected a str or a path")
+        scratch = Scratch()
+        nodes, problems, notes = scan(path, scratch, None).take_facts()
+        self.problems, self.notes = (list(map(scratch.hide, x)) for x in (problems, notes))
+        self.path = Path(path)
+        self.roots = [DumpedOperator(facts, scratch) for facts in nodes]
+        everything = [item for root in self.roots for item in root.walk()]
+        self.nodes = [item for item in everything if isinstance(item, DumpedOperator)]
+        self.tensors = [item for item in everything if isinstance(item, DumpedTensor)]
+        self.problems += dict.fromkeys(tensor.error for tensor in self.tensors if tensor.error)
+        self._operators = [node for node in self.nodes if node.kind == "operator"]
+
+    def __len__(self) -> int:
+        return len(self._operators)
+
+    @cached_property
+    def _by_path(self) -> dict[str, DumpedOperator | DumpedTensor]:
+        return {item.path: item for items in (self.tensors, self.nodes) for item in items}
+
+    @overload
+    def __getitem__(self, key: int) -> DumpedOperator: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[DumpedOperator]: ...
+    @overload
+    def __getitem__(self, key: str) -> Any: ...
+    def __getitem__(self, key: int | slice | str) -> Any:
+        if not isinstance(key, str):
+            return self._operators[key]
+        if (found := self._by_path.get(key.strip("/"))) is None:
+            example = f"; its paths are like {self.tensors[0].path!r}" if self.tensors else ""
+            raise Error(f"{self.path} has no {key!r}{example}")
+        return found.stored if isinstance(found, DumpedTensor) else found
+
+    def __contains__(self, item: object) -> bool:
+        return item in (self._by_path if isinstance(item, str) else self._operators)
+
+    def find(self, pattern: str) -> list[DumpedTensor]:
+        """The tensors whose paths contain `pattern`, in any case. `*` and `?` are wildcards."""
+        matches = re.compile(fnmatch.translate(f"*{pattern.replace('[', '[[]')}*"), re.I).match
+        return [tensor for tensor in self.tensors if matches(tensor.path)]
+
+    def named(self, name: str | None = None) -> dict[str, DumpedTensor]:
+        """The tensors by their shortest names, or only the one called `name`."""
+        is_single = len(self.nodes) == 1
+        found = {(x.name if is_single or x.name == x.op else x.path): x for x in self.tensors}
+        if name is not None and name not in found:
+            raise Error(f"{self.path} has no tensor {name!r}; it has {list(found)[:20]}")
+        return found if name is None else {name: found[name]}
+
+    def statistics(
+        self,
+        tensors: Sequence[DumpedTensor] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> list[Statistics]:
+        """Those of each tensor, by default of all. One that cannot be read has an `error`."""
+        tensors = self.tensors if tensors is None else tensors
+        read = iter(statistics_of([x.stored for x in tensors if not x.error], progress))
+        return [Statistics(error=x.error) if x.error else next(read) for x in tensors]
+
+    def __repr__(self) -> str:
+        return f"<StoredDump {self.path}: {len(self)} operators, {len(self.tensors)} tensors>"
+
+
+def open_dump(path: str | PathLike[str]) -> StoredDump:
+    """Read the headers of an msprobe or msit tree, a GE folder, an archive or a file."""
+    dump = StoredDump(path)
+    if not dump.tensors:
+        cause = dump.problems[0] if dump.problems else "no .bin, NumPy or GE file, or statistic.csv"
+        raise Error(f"{path} holds no tensors: {cause}")
+    return dump
+
+
+def load_op(path: str | PathLike[str]) -> DumpedOperator:
+    """Read a GE dump file, or one operator's folder."""
+    dump = StoredDump(path)
+    if dump.problems:
+        raise Error(dump.problems[0])
+    is_binfile = dump.path.is_file() and any(node.time is None for node in dump)
+    if len(dump) != 1 or is_binfile:
+        given = "a BinFile, which ar.load reads" if is_binfile else f"{len(dump)} operators"
+        raise Error(f"{path}: given {given}, expected one operator's GE file or folder")
+    return dump[0]

@@ -1,0 +1,49 @@
+"""From whatever a user gives as a dump to its headers."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .. import _native
+from .._native import Error, Scanned
+from .archives import unpacked
+from .array_files import ARRAY_SUFFIXES, Found, describe_file
+from .binfile import save
+from .output_files import PathLike
+from .scratch import Scratch
+
+
+def _arrays_in(place: int, path: Path, name: str, scratch: Scratch) -> list[Any]:
+    """Those of one file in a folder. They pair by names that leave out the file's suffix."""
+    stem = name[: -len(path.suffix)]
+    try:
+        found = describe_file(path, scratch)
+    except Error as error:
+        return [(place, name, stem, str(error))]
+    if path.suffix.lower() == ".npy":
+        return [(place, name, stem, *found.values())]
+    return [(place, f"{name}/{key}", f"{stem}/{key}", x) for key, x in found.items()]
+
+
+def _of_arrays(arrays: dict[str, Found]) -> Scanned:
+    scanned = Scanned(None, None)
+    scanned.add_arrays([(0, name, name, x) for name, x in arrays.items()], len(arrays) == 1)
+    return scanned
+
+
+def scan(given: Any, scratch: Scratch, progress: Callable[[int, int], object] | None) -> Scanned:
+    """`given` is a folder, an archive, a file or an array. Its data may lie in `scratch`."""
+    if not isinstance(given, str | os.PathLike):
+        save(saved := scratch.folder / "array.bin", given)
+        return _of_arrays({"array": _native.load(saved)[0]})
+    try:
+        path: PathLike = unpacked(Path(given), scratch) if os.fspath(given) else given
+        if Path(path).suffix.lower() in ARRAY_SUFFIXES and not Path(path).is_dir():
+            return _of_arrays(describe_file(Path(path), scratch))
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(f"cannot read {given}: {error}") from None
+    scanned = Scanned(path, progress)
+    files = scanned.array_files()
+    scanned.add_arrays([x for file in files for x in _arrays_in(*file, scratch)], False)
+    return scanned

@@ -1,0 +1,1 @@
+"""Graphs as they are written, and their values."""

@@ -1,0 +1,211 @@
+"""The maths that ATB's two attention operators share, and its rounding."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .._arrays import Array
+from .._dumps.binfile import StoredTensor
+from .._graph.value import Value
+from .expected import NotCovered, Part, Unchecked, limits
+from .masks import Bias
+from .recorded import Recorded
+from .tiles import Box, boxes, extent, spans
+
+_SCORE_TILES = 2
+_KEY_TILES = 4
+_KEY_STEP = 32
+_CAREFUL_ROUNDING = 0.25
+"""A kernel that rounds its scores by more than this ruins its result, and cannot pass."""
+
+
+class Context:
+    """A sequence's keys or values, `[positions, KV heads, head size]`, in the blocks of a cache."""
+
+    def __init__(self, cache: Array, blocks: Array, length: int) -> None:
+        self._cache, self._blocks = cache, blocks[: -(-length // cache.shape[1])]
+        is_outside = (self._blocks < 0) | (self._blocks >= len(cache))
+        if length < 0 or len(self._blocks) * cache.shape[1] < length or is_outside.any():
+            raise Unchecked(f"its block table does not hold a context of {length}")
+        self.shape = (length, *cache.shape[2:])
+
+    def __getitem__(self, key: tuple[slice, slice]) -> Array:
+        blocks, rows = np.divmod(np.arange(*key[0].indices(self.shape[0])), self._cache.shape[1])
+        return self._cache[self._blocks[blocks], rows, key[1]]
+
+
+@dataclass
+class Sequence:
+    """Queries that attend to the same keys. Each is `[positions, heads, head size]`."""
+
+    queries: Array
+    keys: Array | Context
+    values: Array | Context
+    bias: Bias
+    scales: Any = 1.0
+    """A further factor on each query's scores."""
+
+
+# In these graphs the axes are KV heads, the queries of all heads that share one, and keys.
+
+
+def _products(queries: Value, keys: Value) -> tuple[Value, Value]:
+    """With the keys' lengths."""
+    return ops.linear(queries, keys), ops.sqrt(ops.sum(keys * keys, -1))[:, None]
+
+
+def _scores(products: Value, bias: Value, scales: Value, clamp: Any) -> Value:
+    scores = products.astype(bias.dtype) * scales
+    return (scores if clamp is None else ops.clip(scores, *clamp)) + bias
+
+
+def _attend(
+    queries: Value, keys: Value, values: Value, bias: Value, scales: Value, clamp: Any
+) -> Value:
+    scores = _scores(ops.linear(queries, keys), bias, scales, clamp)
+    return ops.softmax(scores).astype(values.dtype) @ values
+
+
+def _weights(
+    queries: Value,
+    products: Value,
+    key_lengths: Value,
+    bias: Value,
+    scales: Value,
+    clamp: Any,
+    rounding: tuple[float, float, float, float],
+) -> tuple[Value, Value, Value]:
+    """The probabilities, and the squares of what rounding a score or a probability does to one."""
+    (eps, most, summing, tiny), scores = rounding, _scores(products, bias, scales, clamp)
+    weights, largest = ops.softmax(scores), ops.max(scores, -1, keepdims=True)
+    terms = ops.sqrt(ops.sum(queries * queries, -1, keepdims=True)) * abs(scales) * key_lengths
+    moved = ops.minimum(eps * (1.5 * abs(scores) + abs(bias) + largest - scores), most)
+    moved = weights * (ops.exp(ops.minimum(moved + summing * terms, 20)) - 1)
+    moved, rounded = (ops.where(weights > 0, x * x, 0) for x in (moved, 2 * eps * weights + tiny))
+    return weights, moved, rounded
+
+
+def _sums(weights: Value, moved: Value, rounded: Value, values: Value) -> list[Value]:
+    squares = values * values
+    return [
+        weights @ values,
+        moved @ values,
+        moved @ squares,
+        rounded @ squares,
+        weights @ abs(values),
+    ]
+
+
+class _Tile:
+    """Some of a sequence's heads and queries. Its keys are read a stretch at a time."""
+
+    def __init__(
+        self, op: Recorded, sequence: Sequence, box: Box, scale: float, clamp: Any
+    ) -> None:
+        self._op, self._sequence, self._clamp = op, sequence, clamp
+        (self._kv_heads, shared, self.rows), (kv_count, group, count) = box, extent(box)
+        per_kv = sequence.queries.shape[1] // sequence.keys.shape[1]
+        first = self._kv_heads.start * per_kv + shared.start
+        self.heads, self._count = slice(first, first + kv_count * group), count
+        dtype = np.float64 if op.run.is_reference else np.float32
+
+        given = sequence.bias(self.heads, np.arange(self.rows.start, self.rows.stop))
+        given = np.broadcast_to(given, (*np.shape(given)[:-1], sequence.keys.shape[0]))
+        seen = np.flatnonzero(~np.isneginf(given).all(tuple(range(given.ndim - 1))))
+        self._length = int(seen[-1]) + 1 if seen.size else 0
+        # Lengths in steps, so that graphs recur.
+        step = max(_KEY_STEP, 1 << max(self._length.bit_length() - 3, 0))
+        padded = max(-(-self._length // step), 1) * step
+        bias = np.full((kv_count * group, count, padded), -np.inf, dtype)
+        bias[..., : self._length] = given[..., : self._length]
+        self._bias = bias.reshape(kv_count, group * count, padded)
+
+        scales = scale * np.broadcast_to(sequence.scales, len(sequence.queries))[self.rows]
+        self._scales = np.tile(scales, group).astype(dtype)[:, None]
+        queries = sequence.queries[self.rows, self.heads].swapaxes(0, 1)
+        self._queries = queries.reshape(kv_count, group * count, queries.shape[-1])
+        width = max(kv_count * queries.shape[-1], 1)
+        self._stretches = spans(padded, max(op.tile_size(_KEY_TILES) // width, _KEY_STEP))
+
+    def _read(self, source: Array | Context, stretch: slice) -> Array:
+        found = source[slice(stretch.start, min(stretch.stop, self._length)), self._kv_heads]
+        padded = np.zeros(
+            (found.shape[1], stretch.stop - stretch.start, found.shape[2]), found.dtype
+        )
+        padded[:, : len(found)] = found.swapaxes(0, 1)
+        return padded
+
+    def _by_token(self, x: Array) -> Array:
+        return x.reshape(-1, self._count, x.shape[-1]).swapaxes(0, 1)
+
+    def on_device(self) -> Array:
+        keys, values = (
+            self._read(x, self._stretches[0]) for x in (self._sequence.keys, self._sequence.values)
+        )
+        arrays = self._queries, keys, values, self._bias, self._scales
+        return self._by_token(self._op.run(_attend, *arrays, clamp=self._clamp))
+
+    def bounded(self, most: float) -> tuple[Array, Array]:
+        """The result and its slack, if a score is rounded by at most `most`."""
+        op, sequence = self._op, self._sequence
+        found = [
+            op.run(_products, self._queries, self._read(sequence.keys, x)) for x in self._stretches
+        ]
+        products, key_lengths = (np.concatenate(x, -1) for x in zip(*found, strict=True))
+        rounding = op.eps, most, op.summing(self._queries.shape[-1], 1, 1), limits(op.dtype)[2]
+        arrays = self._queries, products, key_lengths, self._bias, self._scales
+        factors = op.run(_weights, *arrays, clamp=self._clamp, rounding=rounding)
+        totals: Any = sum(
+            np.stack(
+                op.run(
+                    _sums, *(x[..., stretch] for x in factors), self._read(sequence.values, stretch)
+                )
+            )
+            for stretch in self._stretches
+        )
+        mixed, moved, moved_squares, rounded, terms = totals
+        # A score's error moves the result towards its own value, or away. Errors add as squares.
+        spread = moved_squares - mixed * (2 * moved - mixed * factors[1].sum(-1, keepdims=True))
+        slack = (
+            np.sqrt(abs(spread)) + np.sqrt(rounded) + op.summing(self._length, terms, abs(mixed))
+        )
+        # What a query that sees no key gives is not defined.
+        slack = np.where(np.isneginf(self._bias).all(-1, keepdims=True), np.inf, slack)
+        return self._by_token(mixed), self._by_token(slack)
+
+    def part(self, first_token: int) -> Part:
+        rows = slice(first_token + self.rows.start, first_token + self.rows.stop)
+        box = rows, self.heads, slice(0, self._sequence.values.shape[-1])
+        if not self._op.run.is_reference:
+            return Part(box, self.on_device())
+        result, slack = self.bounded(_CAREFUL_ROUNDING)
+        return Part(box, result, 2, lambda: slack, widest_slack=lambda: self.bounded(math.inf)[1])
+
+
+def attend(
+    op: Recorded, sequences: Iterable[Sequence], scale: float, clamp: Any = None
+) -> Iterator[Part]:
+    """The sequences' results, one after another, as `[tokens, heads, head size]`."""
+    first_token = 0
+    for sequence in sequences:
+        (count, heads, depth), (length, kv_heads, _) = sequence.queries.shape, sequence.keys.shape
+        if heads % kv_heads:
+            raise Unchecked(f"{heads} heads cannot share {kv_heads} KV heads")
+        size = max(op.tile_size(_SCORE_TILES) // max(length, depth, 1), 1)
+        for box in boxes((kv_heads, heads // kv_heads, count), size) if count else ():
+            yield _Tile(op, sequence, box, scale, clamp).part(first_token)
+        first_token += count
+
+
+def head_counts(op: Recorded) -> tuple[int, int]:
+    heads = op.param("headNum", int)
+    return heads, op.param("kvHeadNum", 0) or heads
+
+
+def check_all_run(op: Recorded, ports: dict[str, StoredTensor]) -> None:
+    if "batchRunStatus" in ports and not op.read(ports["batchRunStatus"]).all():
+        raise NotCovered("batchRunStatus switches some of its sequences off")

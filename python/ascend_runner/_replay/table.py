@@ -1,0 +1,66 @@
+"""Which mapping each type of operator has."""
+
+from . import composites, movement, norms, ordering, pointwise, products, reductions, rope
+from .paged_attention import paged_attention
+from .recorded import Mapping
+from .self_attention import self_attention
+
+_ATB: dict[str, Mapping] = {
+    "Activation": pointwise.activation,
+    "Concat": movement.concat,
+    "Cumsum": reductions.cumsum,
+    "Elewise": pointwise.elewise,
+    "Gather": movement.gather,
+    "LayerNorm": norms.layer_norm,
+    "Linear": products.linear,
+    "Nonzero": movement.nonzero,
+    "PagedAttention": paged_attention,
+    "Reduce": reductions.reduce,
+    "ReshapeAndCache": movement.reshape_and_cache,
+    "RmsNorm": norms.rms_norm,
+    "Rope": rope.rope,
+    "SelfAttention": self_attention,
+    "Slice": movement.slicing,
+    "Softmax": reductions.softmax,
+    "Split": movement.split,
+    "Transdata": movement.transdata,
+    "Transpose": movement.transpose,
+    "Where": pointwise.PLAIN["SelectV2"],
+}
+
+# Ours, where ATB has none and the parameters matter.
+_OWN: dict[str, Mapping] = {
+    **composites.MAPPINGS,
+    "ArgMax": ordering.position("argmax"),
+    "ArgMin": ordering.position("argmin"),
+    "ConcatMany": movement.concat,
+    "GatherElements": ordering.take_along,
+    "IndexCopy": movement.index_copy,
+    "ScatterElements": ordering.scatter,
+    "StridedSlice": movement.slicing,
+    "TopK": ordering.top_k,
+    **{
+        f"Reduce{name}": reductions.reducing(name.lower())
+        for name in ("Mean", "Prod", "Any", "All")
+    },
+}
+
+# GE's types whose tensors say all that is needed. In a tree, ours have these names too.
+_PLAIN: dict[str, Mapping] = {
+    **pointwise.PLAIN,
+    "Assign": movement.assign,
+    "BroadcastTo": movement.broadcast_to,
+    "MemcpyAsync": movement.memcpy,
+    "Range": ordering.arange,
+    "Shape": movement.shape,
+    "TransData": movement.relaid,
+}
+
+MAPPINGS: dict[str, Mapping] = {
+    **{f"{name}Operation": x for table in (_PLAIN, _OWN, _ATB) for name, x in table.items()},
+    **_PLAIN,
+    **dict.fromkeys(
+        ["MatMul", "MatMulV2", "MatMulV3", "BatchMatMul", "BatchMatMulV2"], products.matmul
+    ),
+    "ScatterPaKvCache": movement.reshape_and_cache,
+}

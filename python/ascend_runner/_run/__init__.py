@@ -1,0 +1,1 @@
+"""Running graphs, timing them, and checking a device."""

@@ -1,0 +1,149 @@
+"""A small use of each operator, on two inputs of one shape. `doctor` and several tests run them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .._graph.value import Value
+from ..ops._operands import apply, apply_many
+
+SHAPE = (12, 32)
+
+Case = Callable[[Value, Value], Any]
+
+
+def _unary(names: str) -> dict[str, Case]:
+    return {name: (lambda f: lambda x, _: f(x))(getattr(ops, name)) for name in names.split()}
+
+
+def _binary(names: str) -> dict[str, Case]:
+    return {name: getattr(ops, name) for name in names.split()}
+
+
+def _reductions(names: str) -> dict[str, Case]:
+    def case(function: Callable[..., Value]) -> Case:
+        return lambda x, _: [function(x, 0), function(x[:, :4], -1, keepdims=True)]
+
+    return {name: case(getattr(ops, name)) for name in names.split()}
+
+
+def _state(x: Value, name: str, *shape: int) -> Value:
+    return x.graph.variable(name, np.zeros(shape, x.dtype))
+
+
+def _attention(x: Value, y: Value) -> list[Value]:
+    keys, values = (_state(x, name, 3, 4, 2, 16) for name in ("keys", "values"))
+    slots = np.array([3, 0, -1, 1, 2, 4, 5, 6, 7, 8, 9, 10], np.int32)
+    ops.reshape_and_cache(x.reshape(12, 2, 16), y.reshape(12, 2, 16), keys, values, slots)
+    table, lengths = np.array([[2, 0, 1]] * 6, np.int32), np.arange(0, 12, 2, dtype=np.int32)
+    return [keys, ops.paged_attention(y.reshape(6, 4, 16), keys, values, table, lengths)]
+
+
+def _with_nan(x: Value, _: Value) -> list[Value]:
+    """The vendor's pages do not say what these do with NaN, or with ties."""
+    holed, tied = ops.where(x > 2, np.nan, x), ops.floor(x)
+    largest = [holed.max(1), holed.argmax(1), ops.maximum(holed, 0), ops.relu(holed)]
+    return [*largest, holed.min(1), ops.minimum(holed, 0), ops.softmax(holed), tied.argmin(1)]
+
+
+def _on_streams(x: Value, y: Value) -> Value:
+    with x.graph.stream(1):
+        product = x * y
+    with x.graph.stream(2):
+        difference = product - x
+    return difference + product
+
+
+def _fused_attention(x: Value, y: Value) -> Value:
+    """Four heads share two of keys and values, and no query sees a later key."""
+    queries, keys, values = x.reshape(2, 6, 4, 8), *(z.reshape(2, 6, 2, 8) for z in ops.split(y, 2))
+    return apply(
+        "Attention",
+        *(queries, keys, values, np.tri(6, dtype=bool), y[:6, :6]),
+        scale=0.25,
+        orders=[[0, 2, 1, 3]] * 4,
+        group=2,
+        hiding={"when": False, "fill": None},
+        has_bias=False,
+        has_mask=True,
+        zeroes_nan=False,
+    )
+
+
+def _with_residual(x: Value, y: Value) -> list[Value]:
+    return [
+        *apply_many("AddNorm", x, y, y[0], eps=1e-5, is_centered=False, has_sum=True),
+        apply("AddNorm", x, y, y[0], y[1], eps=1e-5, is_centered=True, has_sum=False),
+    ]
+
+
+ANY_NUMBER: dict[str, Case] = {
+    **_unary("negative absolute sign relu square copy transpose logical_not"),
+    **_binary("add subtract multiply floor_divide remainder maximum minimum"),
+    **_binary("equal not_equal less less_equal greater greater_equal"),
+    **_binary("logical_and logical_or logical_xor"),
+    **_reductions("sum max min any all argmax argmin"),
+    "prod": lambda x, _: ops.prod(x[:3], 0),
+    "power": lambda x, y: abs(x) ** ops.minimum(abs(y), 2),
+    "where": lambda x, y: ops.where(x > y, x, y[0]),
+    "astype": lambda x, _: [x.astype(dtype) for dtype in ("float32", "int64", "bool")],
+    "broadcast_to": lambda x, _: ops.broadcast_to(x[:, :1], (2, *SHAPE)),
+    "concatenate": lambda x, y: [ops.concatenate([x, y], axis) for axis in (0, 1)],
+    "getitem": lambda x, _: [x[1:, 3], x[::-2, 1::3]],
+    "take": lambda x, _: [ops.take(x, [[3, -1], [0, 3]], axis) for axis in (0, 1)],
+    "shape, arange": lambda x, _: [ops.shape(x), ops.arange(ops.shape(x)[0])],
+    "cumsum": lambda x, _: [ops.cumsum(ops.floor(x), axis) for axis in (0, 1)],
+    "top_k": lambda x, _: [*ops.top_k(x, 3), *ops.top_k(x, 12, 0, largest=False)],
+    "take_along_axis": lambda x, _: ops.take_along_axis(x, [[3, -1], [0, 3]], 1),
+    "scatter": lambda x, y: [
+        ops.scatter(x, [[3, -1]], y[:1, :2], 0, reduction) for reduction in (None, "add", "mul")
+    ],
+    "assign": lambda x, _: ops.assign(_state(x, "state", *SHAPE), x),
+    "index_copy": lambda x, _: ops.index_copy(_state(x, "state", 5, 32), [4, -5], x[:2]),
+    "Pad": lambda x, y: [
+        apply("Pad", x, y[0, 0], before=[1, -2], after=[0, 3], mode="constant"),
+        apply("Pad", x, before=[2, 0], after=[1, 3], mode="reflect"),
+    ],
+    "Tile": lambda x, _: apply("Tile", x, repeats=[2, 3]),
+    "Trilu": lambda x, _: apply("Trilu", x, k=1, upper=True),
+    "Require": lambda x, _: apply("Require", x, x == x, expected="no NaN"),
+    "(three streams)": _on_streams,
+}
+FLOATS: dict[str, Case] = {
+    **_unary("floor ceil rint sqrt rsqrt exp log sin cos tanh erf sigmoid silu"),
+    **_binary("divide"),
+    **_reductions("mean"),
+    "gelu": lambda x, _: [ops.gelu(x), ops.gelu(x, "tanh")],
+    "matmul": lambda x, y: [x @ y.T, x.reshape(3, 4, 32) @ y.reshape(3, 32, 4)],
+    "linear": lambda x, y: ops.linear(x, y, y[:, 0]),
+    "softmax": lambda x, _: [ops.softmax(x, axis) for axis in (0, 1)],
+    "rms_norm": lambda x, y: ops.rms_norm(x, y[0]),
+    "layer_norm": lambda x, y: ops.layer_norm(x, y[0], y[1]),
+    "rope": lambda x, y: [
+        *ops.rope(x, y, y[:, :16], y[:, 16:]),
+        *ops.rope(x, y, y[:, :16], y[:, 16:], interleaved=True),
+    ],
+    "reshape_and_cache, paged_attention": _attention,
+    "Formula": lambda x, _: [
+        apply("Formula", abs(x) / 8 if name in ("log1p", "tan") else x, function=name)
+        for name in ("log1p", "expm1", "tan", "softplus", "softsign", "mish")
+    ],
+    "Elu": lambda x, _: apply("Elu", x, alpha=1.5, scale=1.25, width=2),
+    "LeakyRelu": lambda x, _: apply("LeakyRelu", x, alpha=0.25),
+    "LogSoftmax": lambda x, _: apply("LogSoftmax", x, axis=0),
+    "LogSumExp": lambda x, _: apply("LogSumExp", x, axis=[1], keepdims=False),
+    "Standardize": lambda x, _: apply_many(
+        "Standardize", x, axis=[0], eps=1e-5, has_statistics=True
+    ),
+    "Gated": lambda x, y: [apply("Gated", x, y, activation=name) for name in ("silu", "gelu")],
+    "LinearActivation": lambda x, y: apply(
+        "LinearActivation", x, y, y[:, 0], transpose_b=True, has_bias=True, activation="gelu"
+    ),
+    "AddNorm": _with_residual,
+    "Rotate": lambda x, y: apply("Rotate", x.reshape(3, 4, 32), y[:4], y[4:8]),
+    "Attention": _fused_attention,
+    "(NaN and ties)": _with_nan,
+    "(exact remainders)": lambda x, _: [ops.rint(x) // 0.1, abs(x) % np.inf],
+}

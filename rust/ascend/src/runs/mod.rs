@@ -1,0 +1,10 @@
+//! Queueing programs on streams, replaying captures, and seeing runs to their end.
+
+mod capture;
+mod driver;
+pub(crate) mod executable;
+mod issue;
+pub(crate) mod queue;
+mod run;
+mod tap;
+mod timer;

@@ -1,0 +1,5 @@
+//! Looking at runs without changing their plans: dumps, watches and profiles.
+
+pub mod dump;
+pub mod profile;
+pub mod watch;

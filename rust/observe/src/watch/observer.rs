@@ -1,0 +1,152 @@
+//! Takes a watched run's tensors from its device.
+//!
+//! Where they can be read in place, that is done on the stream, and little is copied. Otherwise each
+//! is a snapshot, which the watch's thread waits for, and a launch only for room.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use ar_core::device::{Observer, Side, Snapshot, Tap};
+use ar_core::{Error, Result};
+use crossbeam_channel::Sender;
+use smallvec::SmallVec;
+
+use super::Trigger;
+use super::run::WatchedRun;
+use super::segment::{Destination, WatchedSegment, copy};
+use crate::dump::Lease;
+use ar_runtime::Plan;
+use ar_runtime::subscribers::RunSubscriber;
+
+pub(super) struct WatchedSegments {
+    pub run: Arc<WatchedRun>,
+    pub queue: Sender<Job>,
+}
+
+impl RunSubscriber for WatchedSegments {
+    fn observer(&self, plan: &Arc<Plan>) -> Result<Option<Box<dyn Observer>>> {
+        let segment = Arc::new(WatchedSegment { run: self.run.clone(), plan: plan.clone() });
+        Ok(Some(Box::new(WatchObserver { segment, queue: self.queue.clone() })))
+    }
+}
+
+pub(super) struct Job {
+    segment: Arc<WatchedSegment>,
+    node: usize,
+    /// `None` says that the operator's tensors have all been sent.
+    tensor: Option<(Destination, Box<dyn Snapshot>, Lease)>,
+}
+
+impl Job {
+    pub fn run(self) {
+        let Self { segment, node, tensor } = self;
+        let work = AssertUnwindSafe(|| match tensor {
+            Some((port, snapshot, _lease)) => segment.receive(node, port, snapshot),
+            None => segment.finish(node, None),
+        });
+        let done = catch_unwind(work)
+            .unwrap_or_else(|_| Err(Error::new("it panicked, which is a bug of ours")));
+        let mut state = segment.run.state.lock();
+        state.blinded = state.blinded.take().or(done.err());
+        state.pending -= 1;
+        drop(state);
+        segment.run.state.notify();
+    }
+}
+
+struct WatchObserver {
+    segment: Arc<WatchedSegment>,
+    queue: Sender<Job>,
+}
+
+impl WatchObserver {
+    fn send(&self, node: usize, tensor: Option<(Destination, Box<dyn Snapshot>, Lease)>) {
+        self.segment.run.state.lock().pending += 1;
+        // Only a thread that has panicked is gone, and `Watch::finish` reports that.
+        if self.queue.send(Job { segment: self.segment.clone(), node, tensor }).is_err() {
+            self.segment.run.state.lock().pending -= 1;
+        }
+    }
+
+    fn take(&self, node: usize, port: Destination, tensor: usize, tap: &dyn Tap) -> Result<()> {
+        let WatchedSegment { run, plan } = &*self.segment;
+        let (buffer, bytes) = (plan.buffer_of(tensor), plan.desc(tensor).bytes());
+        if let Some(bytes) = tap.in_place(buffer) {
+            self.segment.store(node, port, copy(Some(bytes))?);
+        } else {
+            let lease = run.shared.staging.lease(bytes);
+            self.send(node, Some((port, tap.snapshot(buffer, 0..bytes)?, lease)));
+        }
+        Ok(())
+    }
+
+    fn before(&self, task: usize, is_in_place: bool, tap: &dyn Tap) -> Result<()> {
+        let (segment, plan) = (&self.segment, &self.segment.plan);
+        let node = plan.program().tasks[task].node;
+        if segment.operator_of(task) != node {
+            return Ok(());
+        }
+        let (inputs, op) = (segment.inputs(node), &plan.graph().nodes()[node].op);
+        let mut wanted = SmallVec::<[_; 4]>::new();
+        if plan.program().starts_node(task) {
+            let outlasts = |port| {
+                is_in_place && plan.graph().finisher(node) == node && !op.in_place().contains(&port)
+            };
+            let ports = inputs.iter().enumerate().filter(|&(port, _)| !outlasts(port));
+            wanted.extend(ports.map(|(port, &value)| (Destination::Input(port), value)));
+        }
+        if !is_in_place && segment.run.shared.options.trigger != Trigger::Overflow {
+            let slots = segment.task_inputs(task).iter().enumerate();
+            let others = slots.filter(|(_, tensor)| !inputs.contains(tensor));
+            wanted.extend(
+                others.map(|(slot, &tensor)| (Destination::TaskInput { task, slot }, tensor)),
+            );
+        }
+        wanted.retain(|(_, tensor)| plan.weight_of(*tensor).is_none());
+        wanted.into_iter().try_for_each(|(port, tensor)| self.take(node, port, tensor, tap))
+    }
+
+    fn after(&self, task: usize, is_in_place: bool, tap: &dyn Tap) -> Result<()> {
+        let (segment, plan) = (&self.segment, &self.segment.plan);
+        let node = segment.operator_of(task);
+        let is_last = plan.graph().finisher(node) == plan.program().tasks[task].node;
+        if !is_last || !plan.program().ends_node(task) {
+            return Ok(());
+        }
+        if is_in_place {
+            return segment.finish(node, Some(tap));
+        }
+        for (port, &value) in segment.outputs(node).iter().enumerate() {
+            self.take(node, Destination::Output(port), value, tap)?;
+        }
+        self.send(node, None);
+        Ok(())
+    }
+}
+
+impl Observer for WatchObserver {
+    fn observe(&self, task: usize, side: Side, tap: &dyn Tap) {
+        let WatchedSegment { run, plan } = &*self.segment;
+        let op = &plan.graph().nodes()[plan.program().tasks[task].node].op;
+        // An update in place only moves values, and its variable may be a whole cache.
+        if run.shared.options.trigger == Trigger::Overflow && !op.in_place().is_empty() {
+            return;
+        }
+        let mut buffers = plan.program().args_of(task).iter().flat_map(|x| x.buffer);
+        let is_in_place = buffers.next().is_some_and(|buffer| tap.in_place(buffer).is_some());
+        let seen = match side {
+            Side::Before => self.before(task, is_in_place, tap),
+            Side::After => self.after(task, is_in_place, tap),
+        };
+        if let Err(error) = seen {
+            run.state.lock().blinded.get_or_insert(error);
+        }
+    }
+
+    fn end(&self, failure: Option<&Error>, at_fault: Option<&dyn Tap>) -> Result<()> {
+        let run = &self.segment.run;
+        drop(run.state.wait_until(|state| state.pending == 0, None));
+        let failed = failure.and_then(Error::task).map(|task| self.segment.failed(task, at_fault));
+        run.conclude(failure, failed.and_then(Result::ok))
+    }
+}
