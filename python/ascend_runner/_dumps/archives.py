@@ -22,7 +22,8 @@ _MAX_LINK_BYTES = 4096
 _MAX_DEPTH = 128
 _CHUNK_BYTES = 1 << 20
 
-DAMAGE = (
+DAMAGE: tuple[type[Exception], ...] = (
+    Error,
     OSError,
     EOFError,
     ValueError,
@@ -138,5 +139,5 @@ def unpacked(path: Path, scratch: Scratch) -> Path:
         (root := scratch.folder / path.name).mkdir()
         _unpack((_zip_members if name.endswith(".zip") else _tar_members)(path, scratch), root)
         return _unwrapped(root)
-    except (Error, *DAMAGE) as error:
+    except DAMAGE as error:
         raise Error(scratch.hide(f"cannot read the archive {path}: {error}")) from None

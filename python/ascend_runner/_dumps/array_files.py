@@ -20,7 +20,7 @@ from .scratch import Scratch
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 
-_UNREADABLE: tuple[type[Exception], ...] = (Error, TokenError, *DAMAGE)
+_UNREADABLE: tuple[type[Exception], ...] = (TokenError, *DAMAGE)
 _MAX_HEADER_BYTES = 100_000_000
 _SAFETENSORS_TYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},

@@ -4,13 +4,13 @@ use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
+use std::thread::{self};
 
 use ar_acl_sys::*;
 use libloading::Library;
 
-use crate::memory::{Memory, Place, Span};
-use crate::scheduler::Task;
+use crate::heap::{Memory, Place, Span};
+use crate::objects::{ArgList, Binary, Function, Launch, Task};
 use crate::state::*;
 
 const MAX_BLOCKS: u32 = 65_535;
@@ -18,38 +18,6 @@ const MAX_PARAMS: usize = 128;
 const MAX_ARGS_BYTES: usize = 64 << 10;
 /// How far into each of an AI CPU kernel's buffers to look for further device addresses.
 const SEARCHED_BYTES: usize = 2048;
-
-pub struct Binary {
-    library: Library,
-    bytes: Vec<u8>,
-    context: Handle,
-    is_ai_cpu: bool,
-}
-
-#[derive(Clone, Copy)]
-pub struct Function {
-    binary: Handle,
-    address: usize,
-}
-
-/// The runtime has one for each thread, and beginning another spoils it.
-pub struct ArgList {
-    function: Handle,
-    bytes: Vec<u8>,
-    count: usize,
-    is_final: bool,
-    thread: ThreadId,
-}
-
-/// A queued launch.
-pub struct Launch {
-    function: Function,
-    block_dim: u32,
-    /// With host addresses in place of the device's.
-    args: Vec<u8>,
-    /// From each address to the end of its block.
-    pub spans: Vec<Span>,
-}
 
 fn refusal(message: impl ToString) -> Refusal {
     refuse(ACL_ERROR_RT_PARAM_INVALID, message)

@@ -1,39 +1,12 @@
 //! Capture and replay. A capture's tasks go onto streams of its own, with their own ids.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
+use std::thread::{self};
 
 use ar_acl_sys::*;
 
-use crate::scheduler::{Task, Token};
+use crate::objects::{Capture, Model, Record, Stream, Task, Token};
 use crate::state::*;
-use crate::streams::{Record, Stream};
-
-pub struct Capture {
-    origin: Handle,
-    thread: ThreadId,
-    mode: aclmdlRICaptureMode,
-    /// For each stream that takes part, the one that its tasks go onto.
-    pub lanes: BTreeMap<Handle, Stream>,
-    /// Streams with tasks that no other has waited for.
-    unjoined: BTreeSet<Handle>,
-    is_invalid: bool,
-}
-
-pub struct Model {
-    pub lanes: Vec<Stream>,
-}
-
-impl Model {
-    fn tasks(&self) -> impl Iterator<Item = &Task> {
-        self.lanes.iter().flat_map(|lane| &lane.queue).map(|(task, _)| task)
-    }
-
-    pub fn uses(&self, block: (usize, Handle)) -> bool {
-        self.tasks().flat_map(Task::spans).any(|span| span.block == block)
-    }
-}
 
 impl Sim {
     /// Refuses a call and spoils the capture that it was made in.

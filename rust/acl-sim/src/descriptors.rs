@@ -5,17 +5,9 @@ use std::{ptr, slice};
 
 use ar_acl_sys::*;
 
-use crate::operators::{Kind, Number, View};
+use crate::objects::Descriptor;
+use crate::operators::{Kind, View};
 use crate::state::*;
-
-#[derive(Clone)]
-pub enum Descriptor {
-    Tensor(View),
-    Scalar(Number),
-    Ints(Vec<i64>),
-    /// The list owns them.
-    Tensors(Vec<Handle>),
-}
 
 /// # Safety
 ///

@@ -5,29 +5,10 @@ use std::sync::Arc;
 
 use ar_acl_sys::*;
 
-use crate::descriptors::Descriptor;
-use crate::memory::{POISON, Place, Span, padded};
+use crate::heap::{POISON, Place, padded};
+use crate::objects::{Descriptor, Executor, Kernel, Task};
 use crate::operators::{self, Operands};
-use crate::scheduler::Task;
 use crate::state::*;
-
-pub struct Executor {
-    operator: Operator,
-    operands: Operands,
-    /// The descriptor of each tensor, which has to outlive the executor.
-    tensors: Vec<Handle>,
-    workspace_size: usize,
-    is_repeatable: bool,
-    was_asked_to_repeat: bool,
-}
-
-/// A queued operator.
-pub struct Kernel {
-    pub operator: Operator,
-    operands: Operands,
-    /// Each tensor with its padding, then the workspace if there is one.
-    pub spans: Vec<Span>,
-}
 
 impl Kernel {
     /// # Safety

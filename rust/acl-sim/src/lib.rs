@@ -14,9 +14,13 @@ mod control;
 mod descriptors;
 mod devices;
 mod executors;
+mod heap;
 mod memory;
+mod objects;
 mod operators;
+mod refusal;
 mod scheduler;
+mod settings;
 mod state;
 mod streams;
 

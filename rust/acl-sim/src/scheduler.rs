@@ -1,43 +1,11 @@
 //! Runs queued tasks, in an order that the seed chooses among those that the waits allow.
 
-use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ar_acl_sys::*;
 
-use crate::binaries::Launch;
-use crate::executors::Kernel;
-use crate::memory::Span;
+use crate::objects::{Task, Token};
 use crate::state::*;
-
-/// A point on a stream, and when the stream passed it.
-pub type Token = Arc<Mutex<Option<Instant>>>;
-
-#[derive(Clone)]
-pub enum Task {
-    Kernel(Arc<Kernel>),
-    Launch(Arc<Launch>),
-    Set(Span, u8),
-    /// The target, then the source.
-    Copy([Span; 2]),
-    Host(unsafe extern "C" fn(*mut c_void), usize),
-    Record(Token),
-    Wait(Token),
-    Replay(Handle),
-}
-
-impl Task {
-    pub fn spans(&self) -> &[Span] {
-        match self {
-            Self::Kernel(kernel) => &kernel.spans,
-            Self::Launch(launch) => &launch.spans,
-            Self::Set(span, _) => std::slice::from_ref(span),
-            Self::Copy(spans) => spans,
-            _ => &[],
-        }
-    }
-}
 
 /// What `aclrtExceptionInfo` points to.
 #[derive(Clone, Copy)]

@@ -3,41 +3,17 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_void};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use ar_acl_sys::*;
 
-use crate::binaries::{ArgList, Binary, Function};
-use crate::capture::{Capture, Model};
-use crate::control::Controls;
-use crate::descriptors::Descriptor;
-use crate::executors::Executor;
-use crate::memory::Memory;
-use crate::streams::{Event, Stream};
+use crate::heap::Memory;
+use crate::objects::{
+    ArgList, Binary, Capture, Descriptor, Event, Executor, Function, Model, Stream,
+};
 
-/// A number that stands for an object. None is ever given out twice, so stale ones are noticed.
-pub type Handle = usize;
-
-/// Why a call fails.
-pub struct Refusal {
-    pub code: i32,
-    pub message: String,
-}
-
-pub type Outcome<T = ()> = Result<T, Refusal>;
-
-/// What the real library refuses too.
-pub fn refuse(code: i32, message: impl ToString) -> Refusal {
-    Refusal { code, message: message.to_string() }
-}
-
-pub static VIOLATIONS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-
-/// What the real library might let pass, with undefined results. It is noted even if ignored.
-pub fn violation(code: i32, message: impl ToString) -> Refusal {
-    lock(&VIOLATIONS).push(message.to_string());
-    refuse(code, message)
-}
+pub use crate::refusal::{Handle, Outcome, Refusal, lock, refuse, stale, violation};
+use crate::settings::Controls;
 
 #[derive(Default)]
 pub struct Sim {
@@ -72,10 +48,6 @@ thread_local! {
     pub static MESSAGE: RefCell<Option<CString>> = const { RefCell::new(None) };
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub fn sim() -> MutexGuard<'static, Sim> {
     static SIM: LazyLock<Mutex<Sim>> = LazyLock::new(Mutex::default);
     lock(&SIM)
@@ -95,13 +67,6 @@ impl Sim {
             .map(|&device| (current, device))
             .ok_or_else(|| refuse(ACL_ERROR_RT_CONTEXT_NULL, "this thread has no context"))
     }
-}
-
-pub fn stale(kind: &str) -> Refusal {
-    violation(
-        ACL_ERROR_RT_INVALID_HANDLE,
-        format!("the {kind} is destroyed, used up or was never made"),
-    )
 }
 
 pub fn status(name: &str, outcome: Outcome) -> i32 {

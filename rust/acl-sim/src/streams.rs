@@ -1,46 +1,16 @@
 //! Streams and events. Nothing that is queued runs until somebody waits for it.
 
-use std::collections::VecDeque;
 use std::ffi::c_void;
 
 use ar_acl_sys::*;
 
-use crate::scheduler::{Task, Token, run_until};
+use crate::objects::{Event, Record, Stream, Task, Token};
+use crate::scheduler::run_until;
 use crate::state::*;
 
 const MAX_STREAMS: i64 = 1984;
 /// That of the smallest chips.
 const MAX_EVENTS: usize = 1023;
-
-#[derive(Default)]
-pub struct Stream {
-    pub context: Handle,
-    pub id: u32,
-    /// Each task with its id.
-    pub queue: VecDeque<(Task, u32)>,
-    pub last_id: u32,
-    /// The latest failure, until a synchronisation of the stream reports it.
-    pub error: Option<Refusal>,
-    /// The capture that its tasks go into.
-    pub capture: Option<Handle>,
-    /// For a stream of a capture that is being replayed, the stream that the replay is on.
-    pub replayed_for: Option<Handle>,
-}
-
-pub struct Event {
-    pub context: Handle,
-    can_be_awaited: bool,
-    is_timed: bool,
-    /// Its latest record. One that was never recorded counts as complete.
-    record: Option<Record>,
-}
-
-#[derive(Clone)]
-pub struct Record {
-    pub token: Token,
-    pub stream: Handle,
-    pub capture: Option<Handle>,
-}
 
 impl Sim {
     /// The stream, which must be of the current context.

@@ -2,28 +2,18 @@
 
 use ar_core::{DType, Result};
 use ar_formats::stored::{Figures, Stored};
-use serde::Serialize;
 
+use crate::judgement::{FromStatistics, Judgement, Verdict, short};
 use crate::number::Number;
 use crate::summary::{Tally, elements};
 use crate::tiles::Readable;
 use crate::tolerance::{Overrides, Tolerance};
-use crate::verdict::{Judgement, Verdict, short};
 use crate::{Progress, scale};
 
 /// `statistic.csv` has six decimals, and two figures may have been rounded apart.
 const PRINTED: f64 = 1.000_001e-6;
 /// A spreadsheet that saves the file again keeps nine digits of a long fraction.
 const RESAVED: f64 = 1e-8;
-
-/// The target's figures less the golden ones.
-#[derive(Clone, Debug, Serialize)]
-pub struct FromStatistics {
-    max_diff: Option<Number>,
-    min_diff: Option<Number>,
-    mean_diff: Option<Number>,
-    norm_diff: Option<Number>,
-}
 
 fn figures_of(stored: &Stored, progress: &Progress) -> Result<Option<Figures>> {
     if stored.data.is_none() {

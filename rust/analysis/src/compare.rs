@@ -8,11 +8,12 @@ use ar_formats::stored::Stored;
 use serde::Serialize;
 
 use crate::divergence::{self, Findings, worst_error};
+use crate::judgement::{Judgement, Verdict, as_number};
 use crate::pairing::{self, Both, NodePair, Pairing, either};
 use crate::rewritten::are_fused_differently;
 use crate::shapes::labels_are_ignored;
 use crate::summary::elements;
-use crate::verdict::{Judgement, Verdict, as_number, judge};
+use crate::verdict::judge;
 use crate::work::{Identity, once_each};
 use crate::{HeatMap, Overrides, Progress};
 

@@ -4,8 +4,8 @@ use ar_core::device::Side;
 use ar_formats::dump::Kind;
 use serde::Serialize;
 
+use crate::judgement::{Judgement, Verdict, as_number};
 use crate::pairing::{Pairing, either};
-use crate::verdict::{Judgement, Verdict, as_number};
 
 /// An operator that multiplies its inputs' error by less than this only carries it on.
 const JUMP: f64 = 4.0;

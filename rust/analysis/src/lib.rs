@@ -5,6 +5,7 @@ mod by_statistics;
 pub mod compare;
 mod divergence;
 mod heat;
+mod judgement;
 mod metrics;
 mod number;
 mod pairing;

@@ -1,87 +1,17 @@
 //! Judges one pair of tensors.
 
-use ar_core::{Error, Format, Result};
+use ar_core::{Format, Result};
 use ar_formats::stored::{Element, Stored};
-use serde::Serialize;
 
 use crate::Progress;
-use crate::by_statistics::{FromStatistics, by_statistics};
+use crate::by_statistics::by_statistics;
+use crate::judgement::{FromData, Judgement, Verdict, short};
 use crate::metrics::{self, Metrics};
 use crate::number::Number;
 use crate::shapes::{in_common_shape, named_axes_disagree, shapes_may_agree};
 use crate::tiles::{Readable, unravel};
 use crate::tolerance::{Overrides, Tolerance};
 use crate::values::{is_exact, parts};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Match,
-    Differs,
-    Unpaired,
-    /// The other side has no such tensor, because its graph was optimised.
-    Fused,
-    #[default]
-    Unchecked,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct FromData {
-    cosine: Option<Number>,
-    euclidean_distance: Number,
-    max_absolute_error: Number,
-    max_relative_error: Number,
-    within_thousandth: f64,
-    within_five_thousandths: f64,
-    golden_nans: u64,
-    target_nans: u64,
-    golden_infinities: u64,
-    target_infinities: u64,
-    worst_index: Option<Vec<usize>>,
-    worst_golden: Option<Number>,
-    worst_target: Option<Number>,
-}
-
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Judgement {
-    pub verdict: Verdict,
-    pub reason: Option<String>,
-    pub unreadable: bool,
-    /// Whether it is unchecked because there is nothing in it to check.
-    #[serde(skip)]
-    pub is_immaterial: bool,
-    pub rtol: Option<f64>,
-    pub atol: Option<f64>,
-    /// The worst element's error, relative to its golden value plus the tensor's typical one.
-    #[serde(serialize_with = "as_number")]
-    pub error: Option<f64>,
-    #[serde(flatten)]
-    pub data: Option<FromData>,
-    #[serde(flatten)]
-    pub statistics: Option<FromStatistics>,
-}
-
-pub(crate) fn as_number<S: serde::Serializer>(
-    value: &Option<f64>,
-    to: S,
-) -> Result<S::Ok, S::Error> {
-    value.map(Number::from).serialize(to)
-}
-
-impl Judgement {
-    pub(crate) fn because(verdict: Verdict, reason: impl ToString) -> Self {
-        let error = (verdict == Verdict::Differs).then_some(f64::INFINITY);
-        Self { verdict, reason: Some(reason.to_string()), error, ..Self::default() }
-    }
-
-    pub(crate) fn immaterial(reason: impl ToString) -> Self {
-        Self { is_immaterial: true, ..Self::because(Verdict::Unchecked, reason) }
-    }
-
-    pub(crate) fn unreadable(error: &Error) -> Self {
-        Self { unreadable: true, ..Self::because(Verdict::Unchecked, error) }
-    }
-}
 
 fn no_common_shape([golden, target]: [&Stored; 2]) -> Judgement {
     let is_understood =
@@ -163,15 +93,6 @@ fn by_data(
         }),
         ..Judgement::default()
     })
-}
-
-/// With no more digits than its own type has.
-pub(crate) fn short(value: f64) -> String {
-    match value {
-        _ if value.fract() == 0.0 && value.abs() < 1e19 => format!("{value}"),
-        _ if f64::from(value as f32) == value => format!("{:?}", value as f32),
-        _ => format!("{value:?}"),
-    }
 }
 
 /// Types whose packing is unknown can only be the same bytes, or not.

@@ -7,7 +7,7 @@ use ar_core::device::{Device, Executable, Kernel, Lowerable, Lowering, Shortcuts
 use ar_core::op::Direction;
 use ar_core::program::Program;
 use ar_core::sync::lock;
-use ar_core::{Error, Memory, Op, PerProcess, Result, Signature};
+use ar_core::{DeviceMemory, Error, Memory, Op, PerProcess, Result, Signature};
 
 use crate::runs::executable::NpuExecutable;
 use crate::runs::queue::Queue;
@@ -58,26 +58,9 @@ fn end_of(memory: &Memory) -> (usize, bool) {
     (memory.address(), memory.is_pinned())
 }
 
-impl Device for Npu {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn ordinal(&self) -> u32 {
-        self.queue.context.ordinal
-    }
-
+impl DeviceMemory for Npu {
     fn shares_host_memory(&self) -> bool {
         false
-    }
-
-    fn take_notes(&self) -> Vec<String> {
-        static TOLD: AtomicBool = AtomicBool::new(false);
-        if TOLD.swap(true, Ordering::Relaxed) {
-            Vec::new()
-        } else {
-            inspect::notes(self.queue.context.library)
-        }
     }
 
     fn allocate(&self, len: usize) -> Result<Memory> {
@@ -108,6 +91,25 @@ impl Device for Npu {
         let len = target.len();
         // SAFETY: the caller vouches for `source`, and that no stream is writing it.
         unsafe { self.copy_between((target.as_mut_ptr() as usize, true), end_of(source), len) }
+    }
+}
+
+impl Device for Npu {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn ordinal(&self) -> u32 {
+        self.queue.context.ordinal
+    }
+
+    fn take_notes(&self) -> Vec<String> {
+        static TOLD: AtomicBool = AtomicBool::new(false);
+        if TOLD.swap(true, Ordering::Relaxed) {
+            Vec::new()
+        } else {
+            inspect::notes(self.queue.context.library)
+        }
     }
 
     fn supports(&self, op: &Op, inputs: &[Signature]) -> bool {

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::mem::discriminant;
 
+use ar_core::Op;
 use ar_core::graph::{Fate, Node, ValueId};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
@@ -77,8 +78,12 @@ impl Seen {
 
     pub fn share(&mut self, draft: &mut Draft, index: usize) -> bool {
         let node = draft.node(index);
-        // A variable may have changed in between.
-        if !node.op.is_pure() || node.inputs.iter().any(|&x| draft.is_variable(x)) {
+        // A variable may have changed in between. A shape that only the host needs stays off the
+        // device, and so out of dumps.
+        if !node.op.is_pure()
+            || matches!(node.op, Op::ShapeOf(_))
+            || node.inputs.iter().any(|&x| draft.is_variable(x))
+        {
             return false;
         }
         let reader = &mut self.first_readers[node.inputs.iter().max().copied().unwrap_or(0)];

@@ -11,52 +11,22 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::program::Program;
-use crate::task::{CustomTask, Results};
-use crate::{Error, HostBuffer, Memory, Op, Result, Signature, TensorDesc};
 
-pub trait Device: Send + Sync {
+pub use crate::task::Bound;
+use crate::task::{CustomTask, Results};
+use crate::{DeviceMemory, Error, HostBuffer, Op, Result, Signature, TensorDesc};
+
+pub trait Device: DeviceMemory {
     /// As users write it: `cpu`, `npu:0`.
     fn name(&self) -> &str;
 
     /// The device number in dump paths.
     fn ordinal(&self) -> u32;
 
-    /// Whether device addresses are host addresses, so that host memory needs no copy.
-    fn shares_host_memory(&self) -> bool;
-
     /// What the user should know of this device, such as features that it lacks. Told only once.
     fn take_notes(&self) -> Vec<String> {
         Vec::new()
     }
-
-    /// Memory of `len` bytes, aligned to 64 and padded as the device needs.
-    fn allocate(&self, len: usize) -> Result<Memory>;
-
-    /// As `allocate`, in host memory that the device's streams can copy to and from.
-    fn allocate_on_host(&self, len: usize) -> Result<Memory> {
-        self.allocate(len)
-    }
-
-    /// Copies `len` bytes of `source` to the start of `target` and waits for the copy.
-    ///
-    /// # Safety
-    ///
-    /// As for `upload` and `download`. The two do not overlap.
-    unsafe fn copy(&self, source: &Memory, target: &Memory, len: usize) -> Result<()>;
-
-    /// Copies `source` to the start of `target` and waits for the copy.
-    ///
-    /// # Safety
-    ///
-    /// `target` is this device's, writable and long enough, and nothing else is using it.
-    unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()>;
-
-    /// Fills `target` from the start of `source` and waits for the copy.
-    ///
-    /// # Safety
-    ///
-    /// `source` is this device's and long enough, and nothing is writing to it.
-    unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()>;
 
     /// Whether it has kernels of its own for the operator, on this chip. Patterns are fused only
     /// into operators that it has. At setup it is asked again, and a composite is expanded if not.
@@ -251,25 +221,6 @@ pub struct TaskTimes {
 /// Is told of every task of one run that has ended.
 pub trait Profiler: Send + Sync {
     fn record(&self, times: TaskTimes);
-}
-
-/// The memory of one run. The device holds it until the run has ended.
-pub trait Bound: Send + Sync {
-    /// The base address of each of the program's regions.
-    fn bases(&self) -> &[usize];
-
-    fn device(&self) -> &dyn Device;
-
-    /// Whether the region, by its index, is a variable in the host's memory.
-    fn is_pinned(&self, region: usize) -> bool;
-
-    /// Whether what outputs and scratch memory hold beforehand is meant to reach the kernel.
-    fn is_poisoned(&self) -> bool {
-        false
-    }
-
-    /// Adds the node, its tensors and its source line to a task's error.
-    fn blame(&self, task: usize, error: Error) -> Error;
 }
 
 /// An earlier run that has to end first.

@@ -22,7 +22,7 @@ pub use error::{Cause, Error, ErrorKind, Result};
 pub use fork_safe::{ForkSafe, ForkSafeGuard};
 pub use format::Format;
 pub use graph::Graph;
-pub use memory::{HostBuffer, Memory};
+pub use memory::{DeviceMemory, HostBuffer, Memory};
 pub use op::Op;
 pub use process::{PerProcess, ProcessId};
 pub use shape::{Dims, MAX_RANK, Shape, Signature, TensorDesc, shape_from};

@@ -140,3 +140,38 @@ impl From<Arc<HostBuffer>> for Memory {
         Self { address, len, writable: false, pinned: false, _owner: Box::new(shared) }
     }
 }
+
+/// The part of a device that allocates and copies.
+pub trait DeviceMemory: Send + Sync {
+    /// Whether device addresses are host addresses, so that host memory needs no copy.
+    fn shares_host_memory(&self) -> bool;
+
+    /// Memory of `len` bytes, aligned to 64 and padded as the device needs.
+    fn allocate(&self, len: usize) -> Result<Memory>;
+
+    /// As `allocate`, in host memory that the device's streams can copy to and from.
+    fn allocate_on_host(&self, len: usize) -> Result<Memory> {
+        self.allocate(len)
+    }
+
+    /// Copies `len` bytes of `source` to the start of `target` and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// As for `upload` and `download`. The two do not overlap.
+    unsafe fn copy(&self, source: &Memory, target: &Memory, len: usize) -> Result<()>;
+
+    /// Copies `source` to the start of `target` and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// `target` is this device's, writable and long enough, and nothing else is using it.
+    unsafe fn upload(&self, source: &[u8], target: &Memory) -> Result<()>;
+
+    /// Fills `target` from the start of `source` and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// `source` is this device's and long enough, and nothing is writing to it.
+    unsafe fn download(&self, source: &Memory, target: &mut [u8]) -> Result<()>;
+}

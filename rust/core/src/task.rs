@@ -9,8 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use smallvec::SmallVec;
 
-use crate::device::Bound;
-use crate::{Error, ForkSafe, Memory, Result};
+use crate::{DeviceMemory, Error, ForkSafe, Memory, Result};
 
 pub const ADDRESS_BYTES: usize = 8;
 
@@ -264,4 +263,23 @@ pub fn as_operator<T>(code: impl FnOnce() -> T) -> T {
 
 pub fn is_in_operator() -> bool {
     IN_OPERATOR.get()
+}
+
+/// The memory of one run. The device holds it until the run has ended.
+pub trait Bound: Send + Sync {
+    /// The base address of each of the program's regions.
+    fn bases(&self) -> &[usize];
+
+    fn device(&self) -> &dyn DeviceMemory;
+
+    /// Whether the region, by its index, is a variable in the host's memory.
+    fn is_pinned(&self, region: usize) -> bool;
+
+    /// Whether what outputs and scratch memory hold beforehand is meant to reach the kernel.
+    fn is_poisoned(&self) -> bool {
+        false
+    }
+
+    /// Adds the node, its tensors and its source line to a task's error.
+    fn blame(&self, task: usize, error: Error) -> Error;
 }

@@ -2,21 +2,13 @@ use std::sync::Arc;
 
 use ar_core::device::{Device, Executable, Kernel, Lowerable, Lowering, Prepared, Shortcuts};
 use ar_core::program::Program;
-use ar_core::{HostBuffer, Memory, Op, Result, Signature, TensorDesc};
+use ar_core::{DeviceMemory, HostBuffer, Memory, Op, Result, Signature, TensorDesc};
 
-use crate::{executable, lower};
+use crate::lower;
 
 pub struct Cpu;
 
-impl Device for Cpu {
-    fn name(&self) -> &str {
-        "cpu"
-    }
-
-    fn ordinal(&self) -> u32 {
-        0
-    }
-
+impl DeviceMemory for Cpu {
     fn shares_host_memory(&self) -> bool {
         true
     }
@@ -42,6 +34,16 @@ impl Device for Cpu {
         unsafe { target.as_mut_ptr().copy_from(source.address() as *const u8, target.len()) };
         Ok(())
     }
+}
+
+impl Device for Cpu {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn ordinal(&self) -> u32 {
+        0
+    }
 
     fn supports(&self, op: &Op, inputs: &[Signature]) -> bool {
         lower::supports(op, inputs)
@@ -66,6 +68,6 @@ impl Device for Cpu {
         kernels: Vec<Kernel>,
         _: Shortcuts,
     ) -> Result<Arc<dyn Executable>> {
-        Ok(Arc::new(executable::CpuExecutable::new(program, kernels)?))
+        Ok(Arc::new(crate::lanes::CpuExecutable::new(program, kernels)?))
     }
 }

@@ -4,6 +4,7 @@ mod device;
 mod evaluate;
 mod executable;
 mod kernel;
+mod lanes;
 mod library;
 mod lower;
 mod run;

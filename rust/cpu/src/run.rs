@@ -11,8 +11,8 @@ use ar_core::program::Program;
 use ar_core::sync::{Latch, Monitor};
 use ar_core::{Error, HostBuffer, Result};
 
-use crate::executable::CpuExecutable;
 use crate::kernel::{Args, panicked};
+use crate::lanes::CpuExecutable;
 use crate::threads;
 
 /// What a run holds only until it ends.

@@ -2,16 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
-use ar_core::device::{Bound, Dependency, Device, Kernel, Launch, Observer, Pace, Run, Side, Tap};
+use ar_core::device::{Bound, Dependency, Kernel, Launch, Observer, Pace, Run, Side, Tap};
 use ar_core::program::{Program, Region, Task};
 use ar_core::sync::lock;
 use ar_core::sync::shuttle::scheduler::RandomScheduler;
 use ar_core::sync::shuttle::{Config, Runner, thread};
-use ar_core::{Error, Result, ensure};
+use ar_core::{DeviceMemory, Error, Result, ensure};
 
 use crate::Cpu;
-use crate::executable::CpuExecutable;
 use crate::kernel::CpuKernel;
+use crate::lanes::CpuExecutable;
 use crate::run::CpuRun;
 
 /// Each task's stream and waits.
@@ -55,7 +55,7 @@ impl Bound for NoMemory {
         &[0]
     }
 
-    fn device(&self) -> &dyn Device {
+    fn device(&self) -> &dyn DeviceMemory {
         &Cpu
     }
 

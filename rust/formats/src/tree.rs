@@ -4,7 +4,6 @@ use ar_core::TensorDesc;
 use ar_core::device::Side;
 use serde::Serialize;
 
-use crate::dump::Slot;
 use crate::statistics::Statistics;
 
 pub const DATA_FOLDER: &str = "atb_dump_data/data";
@@ -152,4 +151,32 @@ pub struct Topology {
     pub internal_tensors: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nodes: Option<Vec<Topology>>,
+}
+
+/// Which of a node's tensors a file is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot {
+    pub is_output: bool,
+    pub index: usize,
+    /// msit may save both inputs and outputs on both sides.
+    pub side: Side,
+    /// Its place among the records of a file that was appended to.
+    pub record: usize,
+}
+
+impl Slot {
+    /// An input before its operator, or an output after it.
+    pub fn usual(is_output: bool, index: usize) -> Self {
+        Self {
+            is_output,
+            index,
+            side: if is_output { Side::After } else { Side::Before },
+            record: 0,
+        }
+    }
+
+    /// An output's memory before the operator has written it.
+    pub fn is_unwritten(self) -> bool {
+        self.is_output && self.side == Side::Before
+    }
 }

@@ -124,11 +124,11 @@ impl Element for bf16 {
     const SPAN: usize = BLOCK;
 
     fn widen(xs: &[Self], out: &mut [f32]) {
-        crate::elementwise::map(xs, out, Self::to_wide);
+        crate::simd::map(xs, out, Self::to_wide);
     }
 
     fn narrow(xs: &[f32], out: &mut [Self]) {
-        crate::elementwise::map(xs, out, Self::from_wide);
+        crate::simd::map(xs, out, Self::from_wide);
     }
 
     #[inline(always)]

@@ -5,6 +5,8 @@
 
 use crate::element::BLOCK;
 use crate::parallel::{GRAIN, for_each_piece};
+
+pub use crate::simd::map;
 use crate::simd::vectorized;
 use crate::{Element, Number, Walk};
 
@@ -13,14 +15,6 @@ pub type ZipFn<T, U> = fn(&[T], &[T], &mut [U]);
 
 /// Below this length, choosing an instruction set takes longer than the loop.
 const SHORT: usize = 16;
-
-#[inline]
-pub fn map<T: Copy, U>(xs: &[T], out: &mut [U], function: impl Fn(T) -> U) {
-    vectorized(
-        #[inline(always)]
-        || out.iter_mut().zip(xs).for_each(|(out, &x)| *out = function(x)),
-    );
-}
 
 #[inline]
 pub fn zip<T: Copy, U>(xs: &[T], ys: &[T], out: &mut [U], function: impl Fn(T, T) -> U) {

@@ -3,10 +3,10 @@
 use num_traits::Float;
 
 use crate::element::BLOCK;
-use crate::elementwise::{combine, map, zip};
+use crate::elementwise::{combine, zip};
 use crate::parallel::{for_each_piece, for_each_row};
 use crate::reduce::{Max, Sum, pairwise, total};
-use crate::simd::{fold, vectorized};
+use crate::simd::{fold, map, vectorized};
 use crate::{Element, Number, Real};
 
 pub(crate) fn sum<W: Number>(xs: &[W]) -> W {

@@ -47,3 +47,11 @@ pub(crate) fn fold<T: Copy>(
         },
     )
 }
+
+#[inline]
+pub fn map<T: Copy, U>(xs: &[T], out: &mut [U], function: impl Fn(T) -> U) {
+    vectorized(
+        #[inline(always)]
+        || out.iter_mut().zip(xs).for_each(|(out, &x)| *out = function(x)),
+    );
+}

@@ -4,9 +4,12 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use ar_core::graph::Port;
-use ar_core::{Error, Shape, bail, ensure, shape_from};
+use ar_core::{Dim, Error, Format, Shape, bail, ensure, shape_from};
+use indexmap::IndexSet;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping, PyString};
+use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
+use serde::Serialize;
 
 use crate::error::Result;
 
@@ -83,4 +86,25 @@ pub fn by_port<'py>(
         place(key, value)?;
     }
     Ok(found)
+}
+
+pub fn to_json(value: &impl Serialize) -> ar_core::Result<String> {
+    serde_json::to_string(value).map_err(Error::new)
+}
+
+/// Each axis as a length, a dimension's name or `None`.
+pub fn show_dims<'py>(
+    py: Python<'py>,
+    dims: &[Dim],
+    names: &IndexSet<String>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let convert = |dim: &Dim| match *dim {
+        Dim::Named(index) => (&names[index]).into_py_any(py),
+        other => other.known().into_py_any(py),
+    };
+    PyTuple::new(py, dims.iter().map(convert).collect::<PyResult<Vec<_>>>()?)
+}
+
+pub fn format_named(name: &Object) -> Result<Format> {
+    Ok(extract::<String>(name, "format", "a name such as \"FRACTAL_NZ\"")?.parse()?)
 }

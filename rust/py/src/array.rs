@@ -104,7 +104,9 @@ impl HostArray {
             "given a tensor whose negation is pending, so its memory holds the opposite values; \
              use its resolve_neg()"
         );
-        crate::dlpack::import(given)
+        let (desc, address, is_writable, owner) = crate::dlpack::import(given)?;
+        // SAFETY: the owner holds the producer's tensor, which is so described, until it is dropped.
+        Ok(unsafe { Self::new(desc, address, is_writable, owner) })
     }
 
     /// Whether it is bool with a byte other than 0 and 1, as a view of integers may be.
@@ -271,4 +273,20 @@ pub fn into_numpy<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Object<'py>> 
     }
     // SAFETY: the clone keeps the tensor's memory alive, and it is writable and the host's.
     unsafe { array_over(py, tensor.desc(), tensor.address(), true, Box::new(tensor.clone())) }
+}
+
+/// Lets `write` change the bytes of a caller's array or other buffer, such as a `bytearray`.
+pub fn fill(
+    buffer: &Object,
+    write: impl FnOnce(&mut [u8]) -> ar_core::Result<()> + Send,
+) -> Result<()> {
+    let py = buffer.py();
+    let holds_objects =
+        buffer.cast::<PyUntypedArray>().is_ok_and(|array| array.dtype().has_object());
+    ar_core::ensure!(!holds_objects, "buffer: given an array of objects, expected one of numbers");
+    let as_array = || py.import("numpy")?.call_method1("frombuffer", (buffer, "uint8"));
+    let array = as_array()
+        .map_err(|_| unexpected(buffer, "buffer", "a bytearray or a contiguous array"))?;
+    let array = HostArray::shared(&array)?;
+    Ok(py.detach(|| array.fill(write))?)
 }

@@ -13,11 +13,9 @@ use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::{self, Object};
+use crate::arguments::{self, Object, format_named, show_dims};
 use crate::array::{from_numpy_dtype, to_numpy_dtype, view_of_memory};
 use crate::error::{Result, in_python};
-use crate::graph::show_dims;
-use crate::tensor::format_named;
 
 /// A file of kernels.
 #[pyclass(frozen, module = "ascend_runner._native")]

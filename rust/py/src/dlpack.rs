@@ -12,7 +12,6 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 
 use crate::arguments::Object;
-use crate::array::HostArray;
 use crate::error::Result;
 
 pub const DEVICE_CPU: i32 = 1;
@@ -240,7 +239,10 @@ impl Description {
     }
 }
 
-fn import_as<M: Managed>(capsule: &Bound<PyCapsule>) -> Result<HostArray> {
+/// The descriptor, the address, whether it may be written, and what keeps the memory alive.
+pub type Lent = (TensorDesc, usize, bool, Py<PyAny>);
+
+fn import_as<M: Managed>(capsule: &Bound<PyCapsule>) -> Result<Lent> {
     let managed = capsule.pointer_checked(Some(M::NAME))?.cast::<M>();
     // SAFETY: a capsule of this name holds such a tensor, which is valid until it is deleted.
     // Renaming the capsule makes that our job, and the owner does it, with the GIL held.
@@ -251,11 +253,11 @@ fn import_as<M: Managed>(capsule: &Bound<PyCapsule>) -> Result<HostArray> {
         ffi::PyCapsule_SetName(capsule.as_ptr(), M::USED_NAME.as_ptr());
         let owner =
             PyCapsule::new_with_value(capsule.py(), Imported(managed), c"ascend_runner.dlpack")?;
-        Ok(HostArray::new(desc, address, flags & READ_ONLY == 0, owner.into_any().unbind()))
+        Ok((desc, address, flags & READ_ONLY == 0, owner.into_any().unbind()))
     }
 }
 
-pub fn import(producer: &Object) -> Result<HostArray> {
+pub fn import(producer: &Object) -> Result<Lent> {
     let py = producer.py();
     let keywords = [("max_version", (1, 1))].into_py_dict(py)?;
     let exported = match producer.call_method("__dlpack__", (), Some(&keywords)) {

@@ -3,57 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ar_core::device::{Device, Lifeline};
-use ar_core::{DType, Graph, TensorDesc, bail, ensure};
+use ar_core::device::Lifeline;
+use ar_core::{Graph, TensorDesc, bail, ensure};
 use ar_runtime::{Execution, Host, Plan, Runner};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::{self, Object, by_port};
-use crate::array::{HostArray, copy_to_numpy, into_numpy};
+use crate::array::{copy_to_numpy, into_numpy};
 use crate::custom::Operators;
 use crate::error::{Failure, Result};
 use crate::log;
-use crate::tensor::Tensor;
+use crate::tensor::{Arrays, Tensor, writable};
 
 /// How often a wait looks for Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
-
-/// What becomes of host arrays that are given as inputs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Arrays {
-    /// Used in place where the device can, because the call returns only after the run.
-    Borrowed,
-    /// Copied, because the caller may change them while the run is queued.
-    Copied,
-}
-
-impl Arrays {
-    pub fn to_tensor(
-        self,
-        given: &Object,
-        dtype: DType,
-        device: &Arc<dyn Device>,
-    ) -> Result<ar_runtime::Tensor> {
-        if let Ok(tensor) = given.cast::<Tensor>() {
-            return Ok(tensor.get().0.clone());
-        }
-        let array = HostArray::read(given, Some(dtype))?;
-        Ok(match self {
-            Self::Borrowed if device.shares_host_memory() => array.share_with(device)?,
-            _ => given.py().detach(|| array.copy_to(device))?,
-        })
-    }
-}
-
-/// The caller's own memory, which a run writes to.
-pub fn writable(given: &Object, device: &Arc<dyn Device>) -> Result<ar_runtime::Tensor> {
-    match given.cast::<Tensor>() {
-        Ok(tensor) => Ok(tensor.get().0.clone()),
-        Err(_) => Ok(HostArray::shared(given)?.share_with(device)?),
-    }
-}
 
 /// The tensors that a caller gave for one run.
 pub struct Request {
@@ -265,7 +230,7 @@ impl Binding {
 
     /// Write the argument tables, with this binding's addresses, to the front of an array.
     fn write_args(&self, buffer: &Object) -> Result<()> {
-        crate::plan::fill(buffer, |bytes| self.binding.write_args(bytes))
+        crate::array::fill(buffer, |bytes| self.binding.write_args(bytes))
     }
 
     /// The real address of `size` bytes at a logical address, all of which one region must hold.

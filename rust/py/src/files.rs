@@ -4,10 +4,9 @@ use ar_core::layout;
 use ar_formats::binfile;
 use pyo3::prelude::*;
 
-use crate::arguments::{self, Object, extract};
+use crate::arguments::{self, Object, extract, format_named};
 use crate::array::{HostArray, array_of};
 use crate::error::Result;
-use crate::tensor::format_named;
 
 pub fn path_of(given: &Object) -> Result<PathBuf> {
     extract(given, "path", "a str or a path")

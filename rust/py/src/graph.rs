@@ -9,17 +9,15 @@ use ar_core::program::Region;
 use ar_core::{
     Dim, Error, Format, HostBuffer, Op, Signature, TensorDesc, ensure, layout, shape_from,
 };
-use indexmap::IndexSet;
 use numpy::PyArrayDescr;
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::Object;
+use crate::arguments::{Object, format_named, show_dims};
 use crate::array::{HostArray, from_numpy_dtype, to_numpy_dtype};
 use crate::custom::Hooks;
 use crate::error::Result;
-use crate::tensor::{Tensor, format_named};
+use crate::tensor::Tensor;
 
 #[pyclass(module = "ascend_runner._native")]
 pub struct Graph {
@@ -41,19 +39,6 @@ fn own_copy(value: &Object) -> Result<(TensorDesc, Arc<HostBuffer>)> {
     }
     let array = HostArray::read(value, None)?;
     Ok((array.desc, Arc::new(value.py().detach(|| HostBuffer::copy_of(array.bytes()))?)))
-}
-
-/// Each axis as a length, a dimension's name or `None`.
-pub fn show_dims<'py>(
-    py: Python<'py>,
-    dims: &[Dim],
-    names: &IndexSet<String>,
-) -> PyResult<Bound<'py, PyTuple>> {
-    let convert = |dim: &Dim| match *dim {
-        Dim::Named(index) => (&names[index]).into_py_any(py),
-        other => other.known().into_py_any(py),
-    };
-    PyTuple::new(py, dims.iter().map(convert).collect::<PyResult<Vec<_>>>()?)
 }
 
 impl Graph {

@@ -18,6 +18,7 @@ mod log;
 mod memory;
 mod plan;
 mod profile;
+mod progress;
 mod runner;
 mod scanned;
 mod stored;

@@ -3,17 +3,17 @@ use std::sync::Arc;
 
 use ar_core::graph::Port;
 use ar_core::program;
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PySlice, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::arguments::{Object, extract, unexpected};
-use crate::array::{HostArray, to_numpy_dtype};
+use crate::arguments::{Object, extract};
+use crate::array::{fill, to_numpy_dtype};
 use crate::custom::Operators;
 use crate::error::Result;
-use crate::execution::{Arrays, Binding, Request, Run};
+use crate::execution::{Binding, Request, Run};
+use crate::tensor::Arrays;
 
 /// Tasks on streams, their waits and their memory, for one set of shapes. It never changes.
 #[pyclass(frozen, module = "ascend_runner")]
@@ -22,22 +22,6 @@ pub struct Plan {
     pub plan: Arc<ar_runtime::Plan>,
     operators: Operators,
     tasks: PyOnceLock<Py<PyTuple>>,
-}
-
-/// Lets `write` change the bytes of a caller's array or other buffer, such as a `bytearray`.
-pub fn fill(
-    buffer: &Object,
-    write: impl FnOnce(&mut [u8]) -> ar_core::Result<()> + Send,
-) -> Result<()> {
-    let py = buffer.py();
-    let holds_objects =
-        buffer.cast::<PyUntypedArray>().is_ok_and(|array| array.dtype().has_object());
-    ar_core::ensure!(!holds_objects, "buffer: given an array of objects, expected one of numbers");
-    let as_array = || py.import("numpy")?.call_method1("frombuffer", (buffer, "uint8"));
-    let array = as_array()
-        .map_err(|_| unexpected(buffer, "buffer", "a bytearray or a contiguous array"))?;
-    let array = HostArray::shared(&array)?;
-    Ok(py.detach(|| array.fill(write))?)
 }
 
 impl Plan {

@@ -13,10 +13,10 @@ use crate::arguments::{self, Object, by_port, extract};
 use crate::array::HostArray;
 use crate::custom::Operators;
 use crate::error::Result;
-use crate::execution::{Arrays, Request};
+use crate::execution::Request;
 use crate::graph::Graph;
 use crate::plan::Plan;
-use crate::tensor::Tensor;
+use crate::tensor::{Arrays, Tensor};
 use crate::{device, direct, log};
 
 /// The part of `ascend_runner.Runner` that every call goes through.

@@ -9,10 +9,10 @@ use ar_formats::dump::{self, Array, Dump, Level, Node, Step};
 use ar_formats::stored::Span;
 use pyo3::prelude::*;
 
-use crate::analysis::watched;
 use crate::arguments::Object;
 use crate::error::Result;
 use crate::files::path_of;
+use crate::progress::watched;
 use crate::stored::{Bytes, Record};
 
 /// The name, whether it is an output, its index, whether it is its port's usual file, and its

@@ -8,11 +8,11 @@ use ar_formats::dump;
 use ar_formats::stored::{Element, Span, Stored};
 use pyo3::prelude::*;
 
-use crate::analysis::{to_json, watched};
-use crate::arguments::{self, Object};
+use crate::arguments::{self, Object, to_json};
 use crate::array::array_of;
 use crate::error::Result;
 use crate::files::path_of;
+use crate::progress::watched;
 
 /// A tensor's header. Its bytes are read when they are asked for.
 #[pyclass(frozen, module = "ascend_runner._native")]

@@ -1,12 +1,14 @@
-use ar_core::{Format, TensorDesc, ensure};
+use std::sync::Arc;
+
+use ar_core::device::Device;
+use ar_core::{DType, TensorDesc, ensure};
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 
-use crate::arguments::{self, Object, extract};
+use crate::arguments::{self, Object, format_named};
 use crate::array::{HostArray, copy_to_numpy, dtype_named, to_numpy_dtype};
 use crate::error::Result;
-use crate::execution::{Arrays, writable};
 use crate::{device, dlpack};
 
 /// A tensor in a device's memory, where it stays between runs.
@@ -123,10 +125,6 @@ impl Tensor {
     }
 }
 
-pub fn format_named(name: &Object) -> Result<Format> {
-    Ok(extract::<String>(name, "format", "a name such as \"FRACTAL_NZ\"")?.parse()?)
-}
-
 /// Copy an array to a device. `format` declares how its elements are already laid out.
 #[pyfunction]
 #[pyo3(signature = (value, device=None, *, format=None, logical_shape=None))]
@@ -181,4 +179,39 @@ pub fn from_dlpack(value: &Object) -> Result<Tensor> {
         "given bool bytes other than 0 and 1, which cannot be shared; ar.tensor copies them as true"
     );
     Ok(Tensor(array.share_with(device::cpu())?))
+}
+
+/// What becomes of host arrays that are given as inputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrays {
+    /// Used in place where the device can, because the call returns only after the run.
+    Borrowed,
+    /// Copied, because the caller may change them while the run is queued.
+    Copied,
+}
+
+impl Arrays {
+    pub fn to_tensor(
+        self,
+        given: &Object,
+        dtype: DType,
+        device: &Arc<dyn Device>,
+    ) -> Result<ar_runtime::Tensor> {
+        if let Ok(tensor) = given.cast::<Tensor>() {
+            return Ok(tensor.get().0.clone());
+        }
+        let array = HostArray::read(given, Some(dtype))?;
+        Ok(match self {
+            Self::Borrowed if device.shares_host_memory() => array.share_with(device)?,
+            _ => given.py().detach(|| array.copy_to(device))?,
+        })
+    }
+}
+
+/// The caller's own memory, which a run writes to.
+pub fn writable(given: &Object, device: &Arc<dyn Device>) -> Result<ar_runtime::Tensor> {
+    match given.cast::<Tensor>() {
+        Ok(tensor) => Ok(tensor.get().0.clone()),
+        Err(_) => Ok(HostArray::shared(given)?.share_with(device)?),
+    }
 }

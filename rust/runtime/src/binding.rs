@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ar_core::device::{Bound, Device};
+use ar_core::device::Bound;
 use ar_core::graph::ValueId;
 use ar_core::program::Region;
-use ar_core::{Error, Result, bail, ensure};
+use ar_core::{DeviceMemory, Error, Result, bail, ensure};
 
 use crate::shapes::check_parameter;
 use crate::timeline::Footprint;
@@ -307,7 +307,7 @@ impl Bound for Binding {
         &self.bases
     }
 
-    fn device(&self) -> &dyn Device {
+    fn device(&self) -> &dyn DeviceMemory {
         &**self.runner.device()
     }
 

@@ -3,13 +3,12 @@
 //! Bounded outputs are allocated at their largest, and their shapes return in the ext-info. An
 //! unbounded kernel allocates its own, and describes each in a summary for the copy task.
 
-use ar_core::device::Device;
 use ar_core::sync::lock;
 use ar_core::task::{ADDRESS_BYTES, Driven, Driver, Turn};
-use ar_core::{Error, Memory, Result, TensorDesc, bail, ensure};
+use ar_core::{DeviceMemory, Error, Memory, Result, TensorDesc, bail, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use crate::aicpu::{Length, Prepared, Promise, ShapeKind, with_head};
+use crate::aicpu_args::{Length, Prepared, Promise, ShapeKind, with_head};
 use crate::ext_info::{self, Record};
 
 /// The task's functions.
@@ -39,7 +38,7 @@ pub(crate) struct DataDependent {
     pub largest: Vec<TensorDesc>,
 }
 
-fn holding(device: &dyn Device, bytes: &[u8]) -> Result<Memory> {
+fn holding(device: &dyn DeviceMemory, bytes: &[u8]) -> Result<Memory> {
     let memory = device.allocate(bytes.len())?;
     // SAFETY: the memory is new, and long enough.
     unsafe { device.upload(bytes, &memory) }.map(|()| memory)
@@ -48,7 +47,11 @@ fn holding(device: &dyn Device, bytes: &[u8]) -> Result<Memory> {
 /// # Safety
 ///
 /// Nothing is writing to `memory`, which is `device`'s and holds that many values.
-unsafe fn fetch<T: Pod>(device: &dyn Device, memory: &Memory, count: usize) -> Result<Vec<T>> {
+unsafe fn fetch<T: Pod>(
+    device: &dyn DeviceMemory,
+    memory: &Memory,
+    count: usize,
+) -> Result<Vec<T>> {
     let mut values = vec![T::zeroed(); count];
     // SAFETY: the caller's promise.
     unsafe { device.download(memory, bytemuck::cast_slice_mut(&mut values)) }.map(|()| values)
@@ -188,7 +191,7 @@ impl DataDependent {
 ///
 /// The sources and targets are valid for those sizes.
 unsafe fn copy_task(
-    device: &dyn Device,
+    device: &dyn DeviceMemory,
     stream: &mut dyn Driver,
     entries: &[[u64; 4]],
 ) -> Result<()> {

@@ -10,7 +10,7 @@ use ar_kernels::{Rows, Walk};
 use super::Number::{self, Float, Int};
 use super::view::Live;
 use super::{Kind, Operands, axis_of, reduced_axes};
-use crate::state::{Outcome, Refusal, violation};
+use crate::refusal::{Outcome, Refusal, violation};
 
 fn undefined(what: impl ToString) -> Refusal {
     violation(ACL_ERROR_RT_AICORE_EXCEPTION, what)

@@ -8,7 +8,7 @@ use ar_kernels::Walk;
 use ar_kernels::elementwise::round_to_odd;
 use half::{bf16, f16};
 
-use crate::state::{Outcome, refuse};
+use crate::refusal::{Outcome, refuse};
 
 /// Wide enough for any element.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]

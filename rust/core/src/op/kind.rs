@@ -5,7 +5,8 @@ use super::{BinaryFn, Op, ReduceFn, UnaryFn, intern};
 impl Op {
     /// Without the `Operation` suffix.
     pub fn kind(&self, input_count: usize) -> &'static str {
-        use {BinaryFn::*, UnaryFn::*};
+        use BinaryFn::*;
+        use UnaryFn::*;
         match self {
             Self::Unary(op) => match op.function {
                 Relu | Gelu | GeluTanh | Silu | Log | Sigmoid => "Activation",

@@ -19,10 +19,11 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use ar_core::Result;
-use ar_core::device::Side;
 
 use crate::notes::Notes;
 use crate::stored::{Span, Stored};
+
+pub use crate::tree::Slot;
 
 #[derive(Default)]
 pub struct Dump {
@@ -131,34 +132,6 @@ pub struct GeFacts {
     pub message: String,
     pub buffers: Vec<Span>,
     pub workspaces: Vec<Span>,
-}
-
-/// Which of a node's tensors a file is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Slot {
-    pub is_output: bool,
-    pub index: usize,
-    /// msit may save both inputs and outputs on both sides.
-    pub side: Side,
-    /// Its place among the records of a file that was appended to.
-    pub record: usize,
-}
-
-impl Slot {
-    /// An input before its operator, or an output after it.
-    pub fn usual(is_output: bool, index: usize) -> Self {
-        Self {
-            is_output,
-            index,
-            side: if is_output { Side::After } else { Side::Before },
-            record: 0,
-        }
-    }
-
-    /// An output's memory before the operator has written it.
-    pub fn is_unwritten(self) -> bool {
-        self.is_output && self.side == Side::Before
-    }
 }
 
 pub struct Entry {

@@ -1,8 +1,7 @@
 //! CSV files as their writers leave them, and as spreadsheets save them again.
 
-use csv::StringRecord;
-
 use ar_core::{Error, Result, bail};
+use csv::StringRecord;
 
 /// Spreadsheets choose one by the user's country.
 pub(super) const SEPARATORS: [u8; 3] = *b",;\t";

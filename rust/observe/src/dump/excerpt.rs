@@ -13,6 +13,7 @@ use ar_formats::dump::Slot;
 use ar_formats::files::PendingFile;
 use ar_formats::statistics::Statistics;
 use ar_formats::tree::{Entry, FAULT_FILE};
+use ar_runtime::Plan;
 use smallvec::SmallVec;
 
 use super::places::{files_of, form_of, place_of, place_of_task};
@@ -20,7 +21,6 @@ use super::session::{Numbering, Session};
 use super::step::Step;
 use super::writers::MIN_STAGING_BYTES;
 use super::{Options, Selection};
-use ar_runtime::Plan;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct RunId {

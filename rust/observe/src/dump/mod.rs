@@ -29,9 +29,9 @@ use std::thread::JoinHandle;
 
 use ar_core::device::Observer;
 use ar_core::{PerProcess, ProcessId, Result};
-
 use ar_runtime::Plan;
 use ar_runtime::subscribers::{Registration, RunSubscriber, Start, Subscriber};
+
 use observer::DumpObserver;
 use schedule::Schedule;
 use session::{Numbering, Session};

@@ -8,13 +8,13 @@ use ar_core::graph::{Child, ValueId, folder_name};
 use ar_core::{HostBuffer, TensorDesc};
 use ar_formats::dump::Slot;
 use ar_formats::tree::{Case, Entry, Place, Topology};
+use ar_runtime::Plan;
 
 use super::notes::notes_file;
 use super::operator_file::Operator;
 use super::places::{files_of, form_of, place_in, place_of, place_of_task};
 use super::ports::{NodeTensor, RunningPorts, ScopePorts, running_ports, scope_ports};
 use super::selection::{Content, Offer, Selection};
-use ar_runtime::Plan;
 
 /// A file's place in the index, which lists them in program order. Tasks' files differ from segment
 /// to segment, so they only take places between the others.

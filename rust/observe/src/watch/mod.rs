@@ -17,10 +17,10 @@ use std::thread::JoinHandle;
 use ar_core::graph::{Child, Graph};
 use ar_core::sync::{lock, spawn};
 use ar_core::{Error, ProcessId, Result, bail};
+use ar_runtime::subscribers::{Registration, RunSubscriber, Start, Subscriber};
 use serde::{Deserialize, Serialize};
 
 use crate::dump::{Excerpts, KeptOperator, RunId, Staging, some_of};
-use ar_runtime::subscribers::{Registration, RunSubscriber, Start, Subscriber};
 use observer::Job;
 use ring::Ring;
 use run::WatchedRun;

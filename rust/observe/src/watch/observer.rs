@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use ar_core::device::{Observer, Side, Snapshot, Tap};
 use ar_core::{Error, Result};
+use ar_runtime::Plan;
+use ar_runtime::subscribers::RunSubscriber;
 use crossbeam_channel::Sender;
 use smallvec::SmallVec;
 
@@ -15,8 +17,6 @@ use super::Trigger;
 use super::run::WatchedRun;
 use super::segment::{Destination, WatchedSegment, copy};
 use crate::dump::Lease;
-use ar_runtime::Plan;
-use ar_runtime::subscribers::RunSubscriber;
 
 pub(super) struct WatchedSegments {
     pub run: Arc<WatchedRun>,

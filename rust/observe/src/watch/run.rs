@@ -6,11 +6,11 @@ use std::sync::Arc;
 use ar_core::graph::Child;
 use ar_core::sync::{Monitor, lock};
 use ar_core::{Error, Result};
+use ar_runtime::Plan;
 
 use super::trail::{BadValueSource, Trails};
 use super::{Incident, Shared, Trigger, starts_with};
 use crate::dump::{KeptOperator, RunId};
-use ar_runtime::Plan;
 
 pub(super) struct WatchedRun {
     pub shared: Arc<Shared>,

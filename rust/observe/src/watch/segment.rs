@@ -6,12 +6,12 @@ use ar_core::device::{Snapshot, Tap};
 use ar_core::program::Region;
 use ar_core::sync::lock;
 use ar_core::{HostBuffer, Op, Result};
+use ar_runtime::Plan;
 
 use super::Trigger;
 use super::alarm::{Contents, kinds_in, name_of};
 use super::run::{Finding, WatchedRun};
 use crate::dump::{Data, KeptOperator};
-use ar_runtime::Plan;
 
 pub(super) struct WatchedSegment {
     pub run: Arc<WatchedRun>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ar_core::device::{Bound, Device, Executable, Kernel, Launch, Pace, Shortcuts};
 use ar_core::program::{Arg, Program, Region, Role, Task};
-use ar_core::{DType, Error, Graph, HostBuffer, Memory, Op, Result, TensorDesc};
+use ar_core::{DType, DeviceMemory, Error, Graph, HostBuffer, Memory, Op, Result, TensorDesc};
 
 use super::Renumbered;
 use crate::lowering::TaskInfo;
@@ -200,7 +200,7 @@ impl Bound for NodeBound {
         &self.bases
     }
 
-    fn device(&self) -> &dyn Device {
+    fn device(&self) -> &dyn DeviceMemory {
         self.whole.device()
     }
 
@@ -221,7 +221,7 @@ impl Bound for NodeBound {
 ///
 /// The bytes are the device's, or the host's if `is_pinned`, and nothing is writing them.
 pub(super) unsafe fn download(
-    device: &dyn Device,
+    device: &dyn DeviceMemory,
     address: usize,
     len: usize,
     is_pinned: bool,

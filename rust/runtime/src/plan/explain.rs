@@ -2,7 +2,6 @@
 
 use ar_core::graph::{Child, ValueId};
 use ar_core::program::{Arg, Region, Role};
-
 use ar_core::{Op, TensorDesc};
 
 use super::Plan;
