@@ -12,8 +12,8 @@ export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --group dev
-	@# Huawei's dump writer, as a reference. We use its library, which needs none of its dependencies.
+	$(BIN)/pip install --quiet --group dev --group probe
+	@# Huawei's dump writers, as a reference.
 	$(BIN)/pip install --quiet --no-deps mindstudio-probe==26.2.0 || echo 'no probe: its tests will skip'
 	touch $@
 
@@ -59,7 +59,7 @@ bench: build sim
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/.ready
 	$(BIN)/python rust/fuzz/seed.py build/corpus
-	cd rust/fuzz && for target in binfile ge_file ext_info tree; do \
+	cd rust/fuzz && for target in binfile ge_file ext_info tree pt_file; do \
 		RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir . --target-dir ../../build/fuzz $$target \
 			../../build/corpus/$$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; done
 

@@ -1,7 +1,4 @@
-"""`ascend-runner compare` beside `msprobe compare`, as whole processes, and how its cost grows.
-
-msprobe needs torch, so it has an environment of its own: set MSPROBE to its command.
-"""
+"""`ascend-runner compare` beside `msprobe compare`, as whole processes, and how its cost grows."""
 
 import os
 import subprocess
@@ -14,6 +11,7 @@ import ascend_runner as ar
 import numpy as np
 from common import Row, best_seconds
 
+MSPROBE = Path(sys.executable).with_name("msprobe")
 # The kernel's own figure, since `getrusage` would count the parent's memory too.
 OURS = """
 import atexit, sys
@@ -39,16 +37,17 @@ def write_dumps(root, files, file_bytes):
     return [next(Path(root, name).glob("atb_dump_data/data/*/0")) for name in ("golden", "target")]
 
 
-def timed(*command):
+def timed(*command, status=0):
     start = time.perf_counter()
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == status, result.stdout + result.stderr
     return time.perf_counter() - start, result
 
 
-def ours(dumps, files):
-    """The best time of five, and the most resident megabytes."""
-    runs = [timed(sys.executable, "-c", OURS, "compare", *dumps) for _ in range(5)]
-    assert all(f"{files:,} tensors: {files:,} match" in result.stdout for _, result in runs)
+def ours(dumps, status=0, rounds=5):
+    """The best time, and the most resident megabytes."""
+    command = sys.executable, "-c", OURS, "compare", *dumps
+    runs = [timed(*command, status=status) for _ in range(rounds)]
     peaks = [int(result.stderr.partition("VmHWM:")[2].split()[0]) for _, result in runs]
     return min(seconds for seconds, _ in runs), max(peaks) * 1024 / 1e6
 
@@ -56,11 +55,9 @@ def ours(dumps, files):
 def against_msprobe():
     with tempfile.TemporaryDirectory() as root:
         golden, target = dumps = write_dumps(root, 64, 8 << 20)
-        seconds, megabytes = ours(dumps, 64)
+        seconds, megabytes = ours(dumps)
         figures = "compare, two dumps of 512 MiB", f"{seconds:.2f} s, {megabytes:.0f} MB"
-        if not (msprobe := os.environ.get("MSPROBE")):
-            return Row(*figures, "not run: MSPROBE is not set", "")
-        command = msprobe, "compare", "-m", "atb", "-gp", golden, "-tp", target, "-o", root
+        command = MSPROBE, "compare", "-m", "atb", "-gp", golden, "-tp", target, "-o", root
         peer = min(timed(*command)[0] for _ in range(2))
         assert list(Path(root).glob("*.xlsx")), "msprobe wrote no result"
     return Row(*figures, f"msprobe, {peer:.1f} s", f"{peer / seconds:.0f} times as fast")
@@ -71,7 +68,7 @@ def growth(work, *cases):
     with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
         pairs = [write_dumps(root, *case) for root, case in zip((a, b), cases, strict=True)]
         times = best_seconds(*(lambda pair=pair: ar.compare(*pair) for pair in pairs), rounds=5)
-        peaks = [ours(pair, files)[1] for pair, (files, _) in zip(pairs, cases, strict=True)]
+        peaks = [ours(pair)[1] for pair in pairs]
     small, large = (f"{t * 1e3:.0f} ms, {mb:.0f} MB" for t, mb in zip(times, peaks, strict=True))
     return Row(work, large, f"a tenth, {small}", f"{times[1] / times[0]:.1f} times the time")
 

@@ -16,7 +16,9 @@ BENCHMARKS = [
     "encoding",
     "launching",
     "comparing",
+    "comparing_torch",
     "replaying",
+    "causes",
 ]
 
 if _native.IS_DEBUG_BUILD:

@@ -1,8 +1,8 @@
 """Run operator graphs for Huawei Ascend NPUs, and find the operator that went wrong."""
 
 from . import memory, ops
+from ._compare import Cause, ComparedTensor, Comparison, compare
 from ._dumps.binfile import Statistics, StoredTensor, load, save, to_format
-from ._dumps.compare import ComparedTensor, Comparison, compare
 from ._dumps.convert import convert
 from ._dumps.read import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
 from ._dumps.watch import (
@@ -53,6 +53,7 @@ __all__ = [
     "AICpuKernel",
     "AtMost",
     "Binding",
+    "Cause",
     "ComparedTensor",
     "Comparison",
     "CustomOperator",

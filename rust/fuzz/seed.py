@@ -1,10 +1,12 @@
 """Write inputs for the fuzzers to start from: python seed.py FOLDER"""
 
+import io
 import struct
 import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 
 sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
 from foreign import binfile, ge_file, reference
@@ -26,7 +28,27 @@ TREE = {
     b"0/model/1/mapping.csv": b"123456789,Add.a.1.2.3",
     b"0/model/1/123456789": b"x",
 }
+TREE |= {
+    b"step0/rank0/dump.json": b"""{"task": "tensor", "data": {"Torch.add.0.forward": {"input_args":
+        [{"type": "torch.Tensor", "dtype": "torch.float32", "shape": [2], "Max": NaN, "Min": 0}]},
+        "Module.a.B.forward.0": {"parameters": {}, "output": [{"type": "int", "value": 1}]}}}""",
+    b"step0/rank0/construct.json": b'{"Torch.add.0.forward": "Module.a.B.forward.0"}',
+    b"step0/rank0/stack.json": b'{"0": [["Torch.add.0.forward"], ["File a.py, line 1, in f"]]}',
+}
+
+
+def saved(value, **options):
+    torch.save(value, file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+VIEW = torch.arange(6.0).reshape(2, 3).T[1:]
 SEEDS = {
+    "pt_file": [
+        saved(value, _use_new_zipfile_serialization=is_zip, pickle_protocol=protocol)
+        for value in (VIEW, {"a": [torch.nn.Parameter(VIEW)], 1: VIEW.to(torch.float8_e5m2)})
+        for is_zip, protocol in ((True, 2), (True, 4), (False, 2))
+    ],
     "binfile": [
         binfile(X) * 2,
         binfile(NZ, "FRACTAL_NZ", logical_dims="3,5"),

@@ -69,7 +69,7 @@ def test_the_summary_says_when_only_statistics_were_compared(tmp_path):
     assert "statistics" not in ar.compare(whole, whole).summary()
     result = ar.compare(whole, figures)
     assert result.summary().startswith("The statistics match.")
-    assert f"For {result.counts['match']} of them only statistics" in result.summary()
+    assert f"For {result.counts['match']} tensors only statistics" in result.summary()
 
 
 @pytest.mark.parametrize(

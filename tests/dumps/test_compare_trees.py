@@ -53,7 +53,9 @@ def test_the_first_divergence_is_in_order_of_execution(tmp_path):
 
 
 def test_differing_inputs_blame_no_operator(golden, tmp_path):
-    comparison = ar.compare(golden, tree(tmp_path / "b", chain(X + 1, STEPS)))
+    target = tree(tmp_path / "b", chain(X + 1, STEPS))
+    assert [(x.kind, x.op) for x in ar.compare(golden, target).causes] == [("input", "0/0_Exp")]
+    comparison = ar.compare(golden, target, strict=True)
     assert (comparison.first_divergence, comparison.status) == (None, 1)
     assert "enters at 0/0_Exp" in comparison.summary()
 
@@ -62,7 +64,7 @@ def test_gradual_growth_is_called_that(tmp_path):
     drifts = [2e-5, 2e-5, 2e-5, 2e-5, 4e-5, 1e-2, 1e-5]
     exact = chain(X, [("Mul", np.copy)] * len(drifts))
     drifting = chain(X, [("Mul", lambda x, by=by: x * np.float32(1 + by)) for by in drifts])
-    comparison = ar.compare(tree(tmp_path / "a", exact), tree(tmp_path / "b", drifting))
+    comparison = ar.compare(tree(tmp_path / "a", exact), tree(tmp_path / "b", drifting), True)
     assert (comparison.gradual, comparison.largest_growth) == (True, "0/5_Mul")
     assert "gradually" in comparison.summary()
     assert "grows most at 0/5_Mul" in comparison.summary()
@@ -77,7 +79,9 @@ def test_port_names_do_not_matter(golden, target):
 @pytest.mark.parametrize("at", range(5))
 def test_an_inserted_operator_shifts_nothing(golden, tmp_path, at):
     longer = tree(tmp_path / "b", chain(X, [*STEPS[:at], ("Cast", np.copy), *STEPS[at:]]))
-    for comparison in ar.compare(golden, longer), ar.compare(longer, golden):
+    for sides in (golden, longer), (longer, golden):
+        assert ar.compare(*sides).status == 0
+        comparison = ar.compare(*sides, strict=True)
         assert others(comparison) == [(f"0/{at}_Cast", "unpaired")] * 2
         assert (comparison.status, comparison.counts["match"]) == (1, 8)
 

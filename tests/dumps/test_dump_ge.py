@@ -102,6 +102,6 @@ def test_an_inserted_operator_shifts_no_pair(tmp_path):
     x = np.float32([1, 2, 3])
     for name, function in ("a", lambda x: (x + 2) * 3 - 1), ("b", lambda x: (x * 1 + 2) * 3 - 1):
         with ar.dump(tmp_path / name, format="ge"):
-            ar.Runner(graph_of(function, x))(x0=x)
+            ar.Runner(graph_of(function, x), optimize=False)(x0=x)
     counts = ar.compare(tmp_path / "a", tmp_path / "b").counts
     assert counts == {"match": 9, "differs": 0, "unpaired": 3, "unchecked": 0}

@@ -77,7 +77,7 @@ def test_a_report_that_cannot_be_written_fails(dumps, tmp_path):
 def test_the_page(browser, dumps, tmp_path):
     assert cli("compare", *dumps, "--html", tmp_path / "r.html").returncode == 1
     browser.get((tmp_path / "r.html").as_uri())
-    assert texts(browser, "h1") == [f"First divergence: 0/0_Layer/1_{MARKUP}"]
+    assert texts(browser, "h1") == [f"Cause: operator 0/0_Layer/1_{MARKUP}"]
     assert texts(browser, ".row .name") == ["0/0_Layer", "0_Exp", f"1_{MARKUP}", "2_Neg"]
     assert browser.title.endswith(str(dumps[0]))
     assert not browser.find_elements(By.TAG_NAME, "img")

@@ -142,7 +142,7 @@ def test_our_metrics_are_msprobes(samples, expected, run):
 def test_the_planted_fault_is_named(samples, golden, target):
     result = cli("compare", samples / "trees" / golden, samples / "trees" / target)
     assert result.returncode == 1
-    assert result.stdout.splitlines()[0] == f"First divergence: {ACTIVATION}"
+    assert result.stdout.splitlines()[0] == f"Cause: operator {ACTIVATION}"
 
 
 @pytest.mark.parametrize("other", ["golden", "golden_msit", "golden_stats"])

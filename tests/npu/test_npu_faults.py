@@ -265,7 +265,7 @@ def test_a_capture_that_cannot_be_ended_gives_way_to_plain_launches(device):
 def test_memory_is_kept_when_a_stream_cannot_be_waited_for():
     code = """
         import gc, os, sys, numpy as np, ascend_runner as ar
-        sys.path.insert(0, sys.argv[1])
+        sys.path[:0] = (sys.argv[1] + folder for folder in ("/support", "/npu"))
         import simulator
         from test_npu_faults import warm_binding
         binding = warm_binding(abs, "npu:0", capture=False)
@@ -280,7 +280,7 @@ def test_memory_is_kept_when_a_stream_cannot_be_waited_for():
         warm_binding(abs, "npu:0")
         print(simulator.take_violations(), flush=True)
     """
-    assert run_python(code, simulator.ROOT.parents[1] / "tests/support") == "[]\n"
+    assert run_python(code, simulator.ROOT.parents[1] / "tests") == "[]\n"
 
 
 @pytest.mark.parametrize("block", ["dump", "dump_faults", "watch_overflow", "flight_recorder"])
@@ -288,7 +288,7 @@ def test_memory_is_kept_when_a_stream_cannot_be_waited_for():
 def test_a_device_that_stays_faulted_does_not_hang_a_dump(tmp_path, block, call):
     code = f"""
         import signal, sys, ascend_runner as ar
-        sys.path.insert(0, sys.argv[1])
+        sys.path[:0] = (sys.argv[1] + folder for folder in ("/support", "/npu"))
         import simulator
         from test_npu_faults import X, chain
         runner = ar.Runner(chain(), "npu:0")
@@ -301,4 +301,4 @@ def test_a_device_that_stays_faulted_does_not_hang_a_dump(tmp_path, block, call)
         except ar.Error as error:
             print(error)
     """
-    assert "507046" in run_python(code, simulator.ROOT.parents[1] / "tests/support", tmp_path)
+    assert "507046" in run_python(code, simulator.ROOT.parents[1] / "tests", tmp_path)

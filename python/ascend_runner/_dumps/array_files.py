@@ -1,11 +1,11 @@
-"""NumPy's files and safetensors. Their arrays are described, and read only when they are needed."""
+"""Files of NumPy, safetensors and PyTorch. Arrays are described, and read only when needed."""
 
 import json
 import math
 import re
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -13,12 +13,11 @@ from typing import IO, Any
 import numpy as np
 
 from .._arrays import Array, as_dtype, is_numpys
-from .._native import Error, Record
+from .._native import Error, Record, load_torch
 from .archives import DAMAGE
+from .binfile import TORCH_SUFFIXES
 from .output_files import replacing
 from .scratch import Scratch
-
-ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 _UNREADABLE: tuple[type[Exception], ...] = (TokenError, *DAMAGE)
 _MAX_HEADER_BYTES = 100_000_000
@@ -116,9 +115,14 @@ def _safetensors(path: Path) -> dict[str, Found]:
     return found
 
 
+def _saved_by_torch(path: Path) -> dict[str, Found]:
+    return {name or path.stem: x or str(error) for name, x, error in load_torch(path)}
+
+
 def describe_file(path: Path, scratch: Scratch) -> dict[str, Found]:
-    """The arrays of a file with one of `ARRAY_SUFFIXES`. That of a `.npy` file has its name."""
-    suffix = path.suffix.lower()
+    """The arrays of a file with one of `ARRAY_SUFFIXES`. A bare one has the file's name."""
+    if (suffix := path.suffix.lower()) in TORCH_SUFFIXES:
+        return _saved_by_torch(path)
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -129,6 +133,11 @@ def describe_file(path: Path, scratch: Scratch) -> dict[str, Found]:
             return {path.stem: _npy(file, size, path, scratch)}
     except _UNREADABLE as error:
         raise Error(f"{path} cannot be read: {error}") from None
+
+
+def is_bare(path: Path, names: Iterable[str]) -> bool:
+    """Whether those are the names in a file that holds one array with no name of its own."""
+    return path.suffix.lower() in (".npy", *TORCH_SUFFIXES) and list(names) == [path.stem]
 
 
 def write_npy(path: Path, array: Array) -> None:

@@ -18,7 +18,8 @@ from .._native import Error, Tensor
 
 _STREAMED_FROM = 1 << 20
 """From this many elements, a layout is undone while the file is read, to spare a second copy."""
-_OTHER_SUFFIXES = (".npy", ".npz", ".safetensors")
+TORCH_SUFFIXES = (".pt", ".pth")
+ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", *TORCH_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def save(
 
     `format` declares how `value` is already laid out. It defaults to the tensor's own, or `ND`.
     """
-    if str(path).lower().endswith(_OTHER_SUFFIXES):
+    if str(path).lower().endswith(ARRAY_SUFFIXES):
         raise Error(
             f"cannot write {path}: save writes a BinFile, so expected a suffix such as .bin"
         )

@@ -27,7 +27,7 @@ class DumpedTensor:
         self.name, self.is_output, self.index, self._is_usual, record, error = facts
         self.error = error and scratch.hide(error)
         self.source_name: str | None = None
-        """The graph's name for it, if it is an input, a weight or a variable of one of our runs."""
+        """Its name as a module's parameter, or as an input, weight or variable of our graph."""
         self._stored = None if record is None else StoredTensor(record, self.path, scratch)
 
     @property
@@ -55,7 +55,12 @@ class DumpedOperator:
         self.step: int | None = facts["step"]
         self.tensors = [DumpedTensor(self.path, entry, scratch) for entry in facts["entries"]]
         self.source_name: str | None = facts["source_name"]
-        """Its name in the model that it was imported from, if we wrote the dump."""
+        """Its name in the model that we imported it from, or the path of its PyTorch module."""
+        self.line: str | None = facts["line"]
+        """`file:number` of the Python code that made the call, if a PyTorch dump has it."""
+        self._is_torch: bool = facts["is_torch"]
+        self._forward: DumpedOperator | None = None
+        """The call that a backward record belongs to."""
         if names := {port: name for port, _, name in facts["given"]}:
             for tensor in self.tensors:
                 tensor.source_name = None if tensor.is_output else names.get(tensor.index)
@@ -87,7 +92,7 @@ class DumpedOperator:
 
     @property
     def params(self) -> Any:
-        """What `op_param.json` holds, or None."""
+        """What `op_param.json` holds, a PyTorch call's `args` and `kwargs`, or None."""
         text, error = self._params
         try:
             if error is None:
@@ -95,6 +100,11 @@ class DumpedOperator:
         except (ValueError, RecursionError) as cause:
             error = f"cannot read the op_param.json of {self.path}: {cause}"
         raise Error(self._scratch.hide(error))
+
+    @property
+    def _forward_path(self) -> str | None:
+        is_backward = self._is_torch and self.type.endswith(".backward")
+        return ".forward".join(self.path.rsplit(".backward", 1)) if is_backward else None
 
     @property
     def buffers(self) -> list[Array]:
@@ -135,6 +145,12 @@ class StoredDump(Sequence[DumpedOperator]):
         self.tensors = [item for item in everything if isinstance(item, DumpedTensor)]
         self.problems += dict.fromkeys(tensor.error for tensor in self.tensors if tensor.error)
         self._operators = [node for node in self.nodes if node.kind == "operator"]
+        for node in self._operators:
+            if isinstance(
+                found := node._forward_path and self._by_path.get(node._forward_path),
+                DumpedOperator,
+            ):
+                node._forward = found
 
     def __len__(self) -> int:
         return len(self._operators)
@@ -191,7 +207,11 @@ def open_dump(path: str | PathLike[str]) -> StoredDump:
     """Read the headers of an msprobe or msit tree, a GE folder, an archive or a file."""
     dump = StoredDump(path)
     if not dump.tensors:
-        cause = dump.problems[0] if dump.problems else "no .bin, NumPy or GE file, or statistic.csv"
+        cause = (
+            dump.problems[0]
+            if dump.problems
+            else "no .bin, NumPy or GE file, dump.json or statistic.csv"
+        )
         raise Error(f"{path} holds no tensors: {cause}")
     return dump
 

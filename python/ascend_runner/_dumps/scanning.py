@@ -8,8 +8,8 @@ from typing import Any
 from .. import _native
 from .._native import Error, Scanned
 from .archives import unpacked
-from .array_files import ARRAY_SUFFIXES, Found, describe_file
-from .binfile import save
+from .array_files import Found, describe_file, is_bare
+from .binfile import ARRAY_SUFFIXES, save
 from .output_files import PathLike
 from .scratch import Scratch
 
@@ -21,7 +21,7 @@ def _arrays_in(place: int, path: Path, name: str, scratch: Scratch) -> list[Any]
         found = describe_file(path, scratch)
     except Error as error:
         return [(place, name, stem, str(error))]
-    if path.suffix.lower() == ".npy":
+    if is_bare(path, found):
         return [(place, name, stem, *found.values())]
     return [(place, f"{name}/{key}", f"{stem}/{key}", x) for key, x in found.items()]
 

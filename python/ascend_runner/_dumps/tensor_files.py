@@ -9,11 +9,11 @@ import numpy as np
 from .._arrays import Array
 from .._graph.value import Value
 from .._native import Error
-from .array_files import ARRAY_SUFFIXES, write_npy, write_npz, write_safetensors
-from .binfile import load, save
+from .array_files import is_bare, write_npy, write_npz, write_safetensors
+from .binfile import TORCH_SUFFIXES, load, save
 from .read import open_dump
 
-_SUFFIXES = (*ARRAY_SUFFIXES, ".bin")
+_SUFFIXES = (".npy", ".npz", ".safetensors", ".bin")
 _EXPECTED = "a .npy, .npz, .safetensors or .bin file"
 _MAX_HEADER_BYTES = 16 << 10
 
@@ -38,11 +38,11 @@ def _is_raw(path: Path) -> bool:
 
 def _read(path: Path) -> Array | Path | dict[str, Array]:
     """A file of raw bytes stays a path, until it is known which input it is."""
-    if (suffix := path.suffix.lower()) not in _SUFFIXES:
-        raise Error(f"given {str(path)!r}, expected {_EXPECTED}")
+    if (suffix := path.suffix.lower()) not in _SUFFIXES + TORCH_SUFFIXES:
+        raise Error(f"given {str(path)!r}, expected {_EXPECTED}, or PyTorch's .pt")
     if suffix != ".bin":
         arrays = {name: x.stored.logical() for name, x in open_dump(path).named().items()}
-        return arrays[path.stem] if suffix == ".npy" else arrays
+        return arrays[path.stem] if is_bare(path, arrays) else arrays
     if _is_raw(path):
         return path
     stored = load(path)

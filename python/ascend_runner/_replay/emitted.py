@@ -17,6 +17,7 @@ from .._dumps.read import DumpedOperator, load_op
 from .._native import Error
 from ..custom import CustomOperator
 from ..custom.specs import as_ports
+from .call_script import CallReproducer
 from .engine import Engine
 from .expected import Unchecked
 from .judging import MISFITS, ReplayedOperator, concluded, executions, judge, readings, recorded
@@ -78,7 +79,8 @@ class DumpedReproducer(Reproducer):
             raise Error(f"the record in {folder} is damaged: expected an op, a type and a reason")
         return cls(record, load_op(folder / _folder_name(str(record["type"]))))
 
-    def _save_tensors(self, folder: Path) -> None:
+    def _save_files(self, folder: Path) -> None:
+        super()._save_files(folder)
         folder /= _folder_name(self.operator.type)
         for tensor in self.operator.tensors:
             side, stem = ("after", "out") if tensor.is_output else ("before", "in")
@@ -137,3 +139,7 @@ class DumpedReproducer(Reproducer):
         except Unchecked as why:
             return ReplayedOperator(name, type, "unchecked", f"it ran, but {why}")
         return concluded(name, type, judged)
+
+
+def reproducer_of(node: DumpedOperator, judged: ReplayedOperator) -> Reproducer:
+    return (CallReproducer if node._is_torch else DumpedReproducer).of(node, judged)

@@ -58,6 +58,12 @@ class Part:
     widest_slack: Callable[[], Any] | None = None
     """What careless rounding may do. An error between the two is neither right nor wrong."""
     output: int = 0
+    carelessness: str | None = None
+    """What a kernel does to come near `widest_slack`, if not rounding to its own dtype."""
+
+    @classmethod
+    def whole(cls, value: Array, *bound: Any, **more: Any) -> Part:
+        return cls(tuple(slice(0, length) for length in value.shape), value, *bound, **more)
 
     def rearranged(self, box: Box, change: Callable[[Array], Array]) -> Part:
         def changed(slack: Callable[[], Any]) -> Callable[[], Array]:
@@ -82,10 +88,7 @@ class Reading:
 
     @classmethod
     def exactly(cls, *values: Array, is_stored: bool = False) -> Reading:
-        parts = [
-            Part(tuple(slice(0, length) for length in value.shape), value, output=index)
-            for index, value in enumerate(values)
-        ]
+        parts = [Part.whole(value, output=index) for index, value in enumerate(values)]
         return cls([value.shape for value in values], parts, None, is_stored)
 
     def arrays(self) -> list[Array]:

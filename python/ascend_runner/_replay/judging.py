@@ -12,7 +12,7 @@ from .._arrays import Array, as_dtype
 from .._dumps.binfile import StoredTensor
 from .._dumps.read import DumpedOperator, DumpedTensor
 from .._native import Error, UnsupportedError
-from . import composites
+from . import composites, pytorch
 from .engine import Engine
 from .expected import NotCovered, Reading, Unchecked
 from .recorded import Recorded, logical_shape
@@ -41,7 +41,7 @@ class ReplayedOperator:
 def _check_covered(op: Recorded) -> None:
     if op.is_custom:
         raise NotCovered("it is a custom operator, whose code a dump does not hold")
-    if op.type not in MAPPINGS:
+    if op.type not in MAPPINGS and not op.mapping:
         raise NotCovered(f"{op.type} is not covered")
 
 
@@ -52,7 +52,7 @@ def readings(op: Recorded) -> Iterator[Reading]:
             raise Unchecked("it was dumped without its data")
         if tensor.is_opaque or tensor.dtype.startswith(("float8", "complex")):
             raise NotCovered(f"{tensor.dtype} is not covered")
-    found = MAPPINGS[op.type](op)
+    found = (op.mapping or MAPPINGS[op.type])(op)
     yield from [found] if isinstance(found, Reading) else found
 
 
@@ -164,7 +164,16 @@ def _failure(node: DumpedOperator, engine: Engine) -> str:
     return f"it failed when it ran: {node.fault}; {there}"
 
 
+def _call_verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
+    op, names = pytorch.call_of(node, engine)
+    if not node.outputs:
+        raise Unchecked("its outputs are not recorded")
+    return concluded(node.path, node.type, judge(op, names)[1] if names else [], op.assumed)
+
+
 def _verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
+    if node._is_torch:
+        return _call_verdict(node, engine)
     if node.fault is not None:
         return ReplayedOperator(node.path, node.type, "wrong", _failure(node, engine))
     if node.time is None and node.type not in MAPPINGS and not node.type.endswith("Operation"):
@@ -184,20 +193,22 @@ def _verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
         if op.used_defaults and node._keeps_params:
             raise Unchecked("its op_param.json is lost")
         so_far += judged
-        if wrong := next((output for output in judged if output.verdict == "wrong"), None):
+        if any(output.verdict == "wrong" for output in judged):
             if _was_overwritten(op, inputs):
                 raise Unchecked("its inputs were saved after it had run, and it overwrites one")
-            assumed = f" (assuming {op.assumed}, which the dump does not record)" * bool(op.assumed)
-            reason = f"{wrong.name}: {wrong.reason}{assumed}"
-            return ReplayedOperator(node.path, node.type, "wrong", reason, so_far)
+            return concluded(node.path, node.type, so_far, op.assumed)
     return concluded(node.path, node.type, so_far)
 
 
-def concluded(path: str, type: str, outputs: Sequence[ReplayedTensor]) -> ReplayedOperator:
+def concluded(
+    path: str, type: str, outputs: Sequence[ReplayedTensor], assumed: str | None = None
+) -> ReplayedOperator:
     for verdict in "wrong", "unchecked":
         if found := next((x for x in outputs if x.verdict == verdict), None):
-            reason = f"{found.name}: {found.reason}"
-            return ReplayedOperator(path, type, verdict, reason, outputs, verdict == "wrong")
+            reason, is_wrong = f"{found.name}: {found.reason}", verdict == "wrong"
+            if assumed and is_wrong:
+                reason += f" (assuming {assumed}, which the dump does not record)"
+            return ReplayedOperator(path, type, verdict, reason, outputs, is_wrong)
     return ReplayedOperator(path, type, "ok", None, outputs)
 
 

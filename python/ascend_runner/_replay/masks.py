@@ -57,11 +57,21 @@ def given(mask: Array, factor: float, by_head: bool, batch: int, first: int, len
     return bias
 
 
-def causal(count: int, length: int, window: int = 0, slopes: Any = None, kind: int = 0) -> Bias:
-    """The queries are the last `count` positions. `kind` is SelfAttention's maskType."""
+def causal(
+    count: int,
+    length: int,
+    window: int = 0,
+    slopes: Any = None,
+    kind: int = 0,
+    first: int | None = None,
+) -> Bias:
+    """The queries are the last `count` positions, or those from `first`.
+
+    `kind` is SelfAttention's maskType.
+    """
 
     def bias(heads: slice, rows: Array) -> Any:
-        ahead = np.arange(length) - (length - count + rows[:, None])
+        ahead = np.arange(length) - ((length - count if first is None else first) + rows[:, None])
         hidden = _hidden_unless((ahead <= 0) & (ahead > -(window or math.inf)))
         if slopes is None:
             return hidden

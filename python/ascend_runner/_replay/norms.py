@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ def _on_device(
 
 
 @dataclass
-class _Norm:
+class Norm:
     """Of the rows of `x + bias + zoom * residual`. The vectors repeat to fill a row."""
 
     op: Recorded
@@ -61,17 +61,18 @@ class _Norm:
     zoom: float = 1
     offset: bool = False
     """Whether the scale is `1 + gamma`."""
+    is_centred: bool = False
 
-    def reading(self, second: str | None) -> Reading:
-        """The second output is the `sum`, the `inverse` root, or none."""
+    def reading(self, *more: str) -> Reading:
+        """`more` are the outputs after the first: the `sum`, or the `inverse` root."""
         shape, grid = self.x.shape, (self.x.size // max(self.width, 1), self.width)
         self.x = self.x.reshape(grid)
         self.residual = None if self.residual is None else self.residual.reshape(grid)
-        more = (shape, grid) if second == "sum" else (grid[:1], (grid[0], 1))
-        shapes, grids = zip((shape, grid), *[more] * bool(second), strict=True)
+        forms = {"sum": (shape, grid), "inverse": (grid[:1], (grid[0], 1))}
+        shapes, grids = zip((shape, grid), *(forms[name] for name in more), strict=True)
         bands = spans(grid[0], self.op.tile_size() // max(self.width, 1))
         parts = self._parts if self.op.run.is_reference else self._device_parts
-        return Reading(shapes, (part for rows in bands for part in parts(rows, second)), grids)
+        return Reading(shapes, (part for rows in bands for part in parts(rows, more)), grids)
 
     def _vector(self, vector: Array | None, columns: slice) -> Any:
         if vector is None:
@@ -80,7 +81,7 @@ class _Norm:
             return vector.reshape(-1)[columns]
         return vector.reshape(-1)[np.arange(columns.start, columns.stop) % vector.size]
 
-    def _device_parts(self, rows: slice, second: str | None) -> Iterator[Part]:
+    def _device_parts(self, rows: slice, more: Sequence[str]) -> Iterator[Part]:
         box = rows, slice(0, self.width)
         bias, gamma, beta = (self._vector(x, box[1]) for x in (self.bias, self.gamma, self.beta))
         arrays = (
@@ -93,12 +94,10 @@ class _Norm:
         fixed: Any = {"zoom": self.zoom, "eps": self.eps, "offset": self.offset}
         normed, total, inverse = self.op.run(_on_device, *arrays, **fixed)
         yield Part(box, normed)
-        if second:
-            yield (
-                Part(box, total, output=1)
-                if second == "sum"
-                else Part((rows, slice(0, 1)), inverse, output=1)
-            )
+        if "sum" in more:
+            yield Part(box, total, output=1 + more.index("sum"))
+        if "inverse" in more:
+            yield Part((rows, slice(0, 1)), inverse, output=1 + more.index("inverse"))
 
     def _sum(self, rows: slice, columns: slice) -> tuple[Array, Any]:
         """The sum, and how far the roundings before its last one may move it."""
@@ -112,7 +111,7 @@ class _Norm:
         moved = roundings and roundings * self.op.eps / 2 * sum(map(np.abs, terms))
         return sum(terms[1:], terms[0]), moved
 
-    def _parts(self, rows: slice, second: str | None) -> Iterator[Part]:
+    def _parts(self, rows: slice, more: Sequence[str]) -> Iterator[Part]:
         op, width, pieces = self.op, self.width, spans(self.width, self.op.tile_size())
         summed = functools.lru_cache(1)(lambda at: self._sum(rows, pieces[at]))
 
@@ -123,11 +122,11 @@ class _Norm:
         def rounding(x: Array, moved: Any) -> Any:
             return 0.0 if self.residual is None else moved + op.eps / 2 * abs(x)
 
-        centre = 0.0 if self.beta is None else mean(lambda x, _: x)
+        centre = mean(lambda x, _: x) if self.is_centred else 0.0
         inverse = 1 / np.sqrt(mean(lambda x, _: np.square(x - centre)) + self.eps)
         # What the rounding of the residual sum, and of the mean, moves every element by.
         shared = 0.0 if self.residual is None else mean(rounding)
-        if self.beta is not None:
+        if self.is_centred:
             sizes = mean(lambda x, _: abs(x))
             shared = shared + op.eps / 2 * abs(centre) + op.summing(width, sizes, abs(centre))
         # The variance may be taken as the mean square less the squared mean.
@@ -141,13 +140,15 @@ class _Norm:
             beta = 0 if self.beta is None else wide(self._vector(self.beta, box[1]))
             slack = relative * abs(scaled) + (rounding(x, moved) + shared) * abs(factor)
             yield Part(box, scaled + beta, 1, lambda: slack)
-            if second == "sum":
-                yield Part(box, x, 1, lambda: moved, output=1)
+            if "sum" in more:
+                yield Part(box, x, 1, lambda: moved, output=1 + more.index("sum"))
 
         yield from (part for at in range(len(pieces)) for part in parts(at))
-        if second == "inverse":
-            box = rows, slice(0, 1)
-            yield Part(box, inverse, 2, lambda: op.summing(width, inverse, inverse), output=1)
+        if "inverse" in more:
+            slack = inverse * (op.summing(width, 1, 1) + (self.residual is not None) * op.eps / 2)
+            yield Part(
+                (rows, slice(0, 1)), inverse, 2, lambda: slack, output=1 + more.index("inverse")
+            )
 
 
 def rms_norm(op: Recorded) -> Reading:
@@ -157,7 +158,7 @@ def rms_norm(op: Recorded) -> Reading:
     x, gamma = op.source(ports["x"]), op.read(ports["gamma"])
     has_rstd = kind == 1 and op.param("normParam.rstd", False)
     width = gamma.size if has_rstd else x.shape[-1]
-    norm = _Norm(
+    norm = Norm(
         op, x, width, eps, gamma, offset=kind == 1 and op.param("normParam.modelType", 0) == 1
     )
     norm.bias = op.read(ports["bias"]) if "bias" in ports else None
@@ -165,7 +166,7 @@ def rms_norm(op: Recorded) -> Reading:
     for name, vector in ("gamma", gamma), ("bias", norm.bias):
         if vector is not None and vector.size != width:
             raise Unchecked(f"{name} has {vector.size} elements, expected {width}")
-    return norm.reading("inverse" if has_rstd else "sum" if kind == 2 else None)
+    return norm.reading(*["inverse"] * has_rstd, *["sum"] * (kind == 2))
 
 
 def layer_norm(op: Recorded) -> Reading:
@@ -175,7 +176,7 @@ def layer_norm(op: Recorded) -> Reading:
     width = math.prod(x.shape[op.param("normParam.beginNormAxis", 0) if kind == 1 else -1 :])
     if gamma.size != beta.size or width % max(gamma.size, 1):
         raise Unchecked(f"gamma and beta have {gamma.size} and {beta.size} elements, not {width}")
-    norm = _Norm(op, x, width, op.param(f"{section}.epsilon", 1e-5), gamma, beta)
+    norm = Norm(op, x, width, op.param(f"{section}.epsilon", 1e-5), gamma, beta, is_centred=True)
     norm.residual = op.source(ports["residual"]) if "residual" in ports else None
     norm.zoom = op.param(f"{section}.zoomScaleValue", 1.0)
-    return norm.reading("sum" if kind == 2 else None)
+    return norm.reading(*["sum"] * (kind == 2))

@@ -52,7 +52,7 @@ def _periodic(op: Recorded, x: Array, _: Array) -> Any:
     return op.fine * (8 + abs(x))
 
 
-def _logistic(op: Recorded, exponent: Array, result: Array, factor: Any) -> Any:
+def logistic(op: Recorded, exponent: Array, result: Array, factor: Any) -> Any:
     """For `factor / (1 + exp(-exponent))`, whose exponential may be rounded, or overflow."""
     return op.eps * np.maximum(-exponent, 0) * abs(result) + factor / limits(op.dtype)[1]
 
@@ -71,7 +71,7 @@ def _at_a_step(op: Recorded, x: Array, y: Array) -> Any:
     return (abs(x / y - np.rint(x / y)) < op.eps * abs(x / y)).astype(float)
 
 
-swish = each(_swish, 1, 2, lambda op, x, y, scale: _logistic(op, x * scale, y, abs(x)))
+swish = each(_swish, 1, 2, lambda op, x, y, scale: logistic(op, x * scale, y, abs(x)))
 _gelu = each(lambda x, approximate: ops.gelu(x, approximate), 1, 2, _gelu_slack)
 _scaled = each(lambda x, factor: x * factor, 1, 1.5)
 
@@ -80,7 +80,7 @@ def activation_slack(op: Recorded, name: str, x: Array, y: Array) -> Any:
     """For an activation within a fused operator."""
     if name == "relu":
         return 0.0
-    return _logistic(op, x, y, abs(x)) if name == "silu" else _gelu_slack(op, x, y, name)
+    return logistic(op, x, y, abs(x)) if name == "silu" else _gelu_slack(op, x, y, name)
 
 
 def gelu(op: Recorded) -> Iterator[Reading]:
@@ -135,7 +135,7 @@ PLAIN: dict[str, Mapping] = {
     "Cos": each(ops.cos, 1, 1, _periodic),
     "Tanh": each(ops.tanh, 1, 1, _near_one),
     "Erf": each(ops.erf, 1, 1, _near_one),
-    "Sigmoid": each(ops.sigmoid, 1, 2, lambda op, x, y: _logistic(op, x, y, 1)),
+    "Sigmoid": each(ops.sigmoid, 1, 2, lambda op, x, y: logistic(op, x, y, 1)),
     "Swish": _with_defaults(lambda op: swish(op, scale=1.0), "scale"),
     "FastGelu": lambda op: swish(op, scale=1.702),
     "Gelu": gelu,
@@ -213,7 +213,7 @@ def _swiglu(op: Recorded, is_gradient: bool) -> Reading:
                     box,
                     result,
                     2.5,
-                    lambda: _logistic(op, wide(gate), result, size(gate) * size(signal)),
+                    lambda: logistic(op, wide(gate), result, size(gate) * size(signal)),
                 )
             ]
         results = op.run(_gated_gradients, gate, signal, gradients[box])

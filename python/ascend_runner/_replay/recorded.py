@@ -42,6 +42,8 @@ class Recorded:
     ) -> None:
         self.type, self.params, self.run = type, params, run
         self.inputs, self.outputs = inputs, outputs
+        self.mapping: Callable[[Any], Reading | Iterable[Reading]] | None = None
+        """How it is recomputed, if its type does not say."""
         self.assumed: str | None = None
         """What the file does not record, and a verdict of wrong rests on."""
         self.used_defaults = False
@@ -133,14 +135,10 @@ class Recorded:
             yield box
 
     @functools.cached_property
-    def _floats(self) -> list[DType]:
-        dtypes = {as_dtype(tensor.dtype) for tensor in (*self.inputs, *self.outputs)}
-        return sorted(filter(is_float, dtypes), key=lambda dtype: -limits(dtype)[0]) or [FLOAT64]
-
-    @property
     def dtype(self) -> DType:
         """Its coarsest float type, in which it may keep what it has half computed."""
-        return self._floats[0]
+        dtypes = {as_dtype(tensor.dtype) for tensor in (*self.inputs, *self.outputs)}
+        return max(filter(is_float, dtypes), key=lambda dtype: limits(dtype)[0], default=FLOAT64)
 
     @property
     def eps(self) -> float:

@@ -57,8 +57,8 @@ class Reproducer:
     def _in_folder(cls, folder: Path, record: dict[str, Any]) -> Reproducer:
         return cls(record)
 
-    def _save_tensors(self, folder: Path) -> None:
-        pass
+    def _save_files(self, folder: Path) -> None:
+        (folder / "reproduce.py").write_text(self._script, encoding="utf-8")
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `operator.json` and `reproduce.py` into a new or empty folder."""
@@ -69,9 +69,8 @@ class Reproducer:
                 raise Error(f"cannot write a reproducer into {folder}: it is not empty")
             # The folder itself stays, since it may be somebody's working directory.
             with tempfile.TemporaryDirectory(".partial", ".", folder) as name:
-                self._save_tensors(written := Path(name))
+                self._save_files(written := Path(name))
                 (written / _RECORD).write_text(json.dumps(self.record, indent=1), encoding="utf-8")
-                (written / "reproduce.py").write_text(self._script, encoding="utf-8")
                 for item in sorted(written.iterdir()):
                     item.rename(folder / item.name)
         except OSError as error:
@@ -89,7 +88,7 @@ class Reproducer:
         for kind in kinds:
             if version == kind._version:
                 return kind._in_folder(Path(folder), record)
-        raise Error(f"cannot read {path}: its version is {version!r}, expected 1 or 2")
+        raise Error(f"cannot read {path}: its version is {version!r}, expected 1, 2 or 3")
 
     def run(
         self, device: str | None = None, operator: CustomOperator | str | None = None

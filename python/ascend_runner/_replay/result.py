@@ -11,8 +11,9 @@ from .._dumps.output_files import check_apart
 from .._dumps.read import DumpedOperator, StoredDump, open_dump
 from .._dumps.reports import files, text
 from .._native import Error
-from .emitted import DumpedReproducer
+from .emitted import reproducer_of
 from .judging import ReplayedOperator
+from .reproducer import Reproducer
 from .scheduling import judge_all
 from .tally import ReplayedTensor
 
@@ -145,13 +146,13 @@ class Replay:
             add(root, None)
         page.write(path)
 
-    def reproducer(self, op: str | None = None) -> DumpedReproducer:
+    def reproducer(self, op: str | None = None) -> Reproducer:
         """That operator with its tensors; by default, the first wrong one."""
         if (wanted := self.first_wrong if op is None else op.strip().strip("/")) is None:
             raise Error("no operator is wrong, so name the one to reproduce")
         for node, judged in zip(self._dump, self.operators, strict=True):
             if node.path == wanted:
-                return DumpedReproducer.of(node, judged)
+                return reproducer_of(node, judged)
         example = f"; its operators are like {self.operators[0].op!r}" if self.operators else ""
         raise Error(f"{self._dump.path} has no operator {op!r}{example}")
 

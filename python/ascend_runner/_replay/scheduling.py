@@ -1,16 +1,16 @@
-"""Judging all of a dump's operators, on two threads that Ctrl-C does not have to wait for."""
+"""Judging many operators, on two threads that Ctrl-C does not have to wait for."""
 
 import math
 import queue
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from .._arrays import as_dtype
-from .._dumps.read import DumpedOperator, StoredDump
+from .._dumps.read import DumpedOperator
 from .engine import Engine
 from .judging import ReplayedOperator, verdict
 
@@ -21,14 +21,14 @@ _KEPT_SHARE = 0.5
 _PATIENCE_SECONDS = 0.1
 
 
-def _bytes_in(dump: StoredDump) -> int:
-    readable = (x.stored for x in dump.tensors if not x.error)
+def _bytes_in(dump: Sequence[DumpedOperator]) -> int:
+    readable = (x.stored for node in dump for x in node.tensors if not x.error)
     distinct = {x._record.identity: x for x in readable if x.has_data and not x.is_opaque}
     return sum(math.prod(x.shape) * as_dtype(x.dtype).itemsize for x in distinct.values())
 
 
 def judge_all(
-    dump: StoredDump, progress: Callable[[int, int], object] | None
+    dump: Sequence[DumpedOperator], progress: Callable[[int, int], object] | None
 ) -> list[ReplayedOperator]:
     # An operator's steps are judged together, so that its weight is prepared once.
     groups = defaultdict(list)

@@ -38,6 +38,8 @@ class ReplayedTensor:
     worst_expected: float | None = None
     worst_allowed: float | None = None
     heat_map: dict[str, Any] | None = field(default=None, repr=False)
+    pattern: str | None = None
+    """`where`, with what was done to the values if that shows, such as a scale."""
 
 
 def shapes_agree(given: Shape, expected: Shape) -> bool:
@@ -72,6 +74,7 @@ class Tally:
         self._is_defined = not actual.size
         self._doubtful = 0.0
         """The largest error that only careless rounding explains."""
+        self._carelessness = f"rounds large intermediate results to {op.dtype}"
         self._unbounded = 0.0
         """The largest error in a row whose bound would accept zeros."""
         self._sizes = 0.0
@@ -102,9 +105,14 @@ class Tally:
         if part.widest_slack:
             widest = self._errors(replace(part, slack=part.widest_slack), actual)[1]
             self._doubtful = max(self._doubtful, float(error[is_wrong].max()))
+            self._carelessness = part.carelessness or self._carelessness
             is_wrong &= error > widest
         if is_wrong.any():
             self._note_wrong(part, actual, (usage, is_wrong, np.broadcast_to(allowed, usage.shape)))
+
+    def allowed(self, part: Part) -> Any:
+        """How far each element may be from the part's."""
+        return self._errors(part, np.asarray(self._actual[part.box]))[1]
 
     def _errors(self, part: Part, actual: Array) -> tuple[Array, Any]:
         """Each element's error, and what is allowed."""
@@ -141,12 +149,10 @@ class Tally:
 
     def _note_wrong(self, part: Part, actual: Array, figures: tuple[Array, Array, Array]) -> None:
         usage, is_wrong, allowed = (np.reshape(x, -1) for x in figures)
-        places, stride = np.zeros(1, np.int64), self._actual.size
-        for span, length in zip(part.box, self._actual.shape, strict=True):
-            stride //= length
-            places = np.add.outer(places, np.arange(span.start, span.stop) * stride).reshape(-1)
         self._pattern = self._pattern or Pattern(self._shape)
-        self._pattern.add(places, usage, is_wrong)
+        places = self._pattern.add(
+            part.box, self._actual.shape, usage, is_wrong, (part.value, actual)
+        )
         at = int(np.where(is_wrong, usage, 0).argmax())
         if self._worst_element is None or usage[at] > self._worst_element[0]:
             values = actual.flat[at].item(), part.value.flat[at].item()
@@ -158,7 +164,7 @@ class Tally:
         if self._doubtful:
             return (
                 f"it is off by up to {self._doubtful:.2g}, which is a fault unless the kernel "
-                f"rounds large intermediate results to {self._op.dtype}"
+                f"{self._carelessness}"
             )
         if self._unbounded > _NEGLIGIBLE * self._sizes / max(self._actual.size, 1):
             return (
@@ -181,7 +187,14 @@ class Tally:
         )
         return ReplayedTensor(
             *(self._name, "wrong", described, self._worst, reason, count, where),
-            *(index, recorded, expected, allowed, self._pattern.heat_map()),
+            *(
+                index,
+                recorded,
+                expected,
+                allowed,
+                self._pattern.heat_map(),
+                self._pattern.describe(),
+            ),
         )
 
 

@@ -181,13 +181,22 @@ def _check_reports(csv: str | None, html: str | None, inputs: Sequence[str]) -> 
 
 
 def _report(
-    result: ar.Comparison | ar.Replay,
-    as_json: bool,
-    outputs: Sequence[tuple[str | None, Callable[[str], None]]],
+    result: ar.Comparison | ar.Replay, as_json: bool, paths: Sequence[str | None], op: str | None
 ) -> int:
-    """The files come first, since whoever reads standard output may wait, or end the command."""
-    failures = []
-    for path, write in outputs:
+    """`paths` are for the CSV file, the page, and a reproducer of `op`.
+
+    The files come first, since whoever reads standard output may wait, or end the command.
+    """
+    failures, told = [], []
+
+    def reproduce(folder: str) -> None:
+        if op is None:
+            told.append("no reproducer was written, since no operator is wrong")
+        else:
+            result.reproducer(op).save(folder)
+            told.append(f"wrote {Path(folder, 'reproduce.py')}")
+
+    for path, write in zip(paths, (result.write_csv, result.write_html, reproduce), strict=True):
         try:
             if path is not None:
                 write(path)
@@ -199,6 +208,8 @@ def _report(
     else:
         click.echo(result.summary())
     _tell("error", failures)
+    for line in told:
+        click.echo(text.printable(line), err=True)
     return result.status or (NOT_DONE if failures else 0)
 
 
@@ -231,6 +242,8 @@ def _parse_mapping(given: Sequence[str]) -> dict[str, str]:
     metavar="GOLDEN=TARGET",
     help="Pair two names or paths that differ. A JSON file of such pairs will do too.",
 )
+@click.option("--strict", is_flag=True, help="Fail for any tensor that is past its tolerance.")
+@click.option("--emit", type=click.Path(), metavar="DIR", help="Write a reproducer of the cause.")
 @click.option("--rtol", type=float, help="The relative tolerance of floats.  [default: by dtype]")
 @click.option("--atol", type=float, help="The absolute one.  [default: rtol times a typical value]")
 @click.option("--csv", type=click.Path(), metavar="FILE", help="Write a row for every tensor.")
@@ -240,21 +253,22 @@ def compare(
     golden: str,
     target: str,
     maps: tuple[str, ...],
+    emit: str | None,
     csv: str | None,
     html: str | None,
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Pair and compare two dumps or files, and name the first operator that diverges.
+    """Compare two dumps or files, and name the cause of their difference. Rounding is no cause.
 
-    The status is 1 if anything differs or is unpaired; else 2 if a tensor could not be read or
-    checked, or nothing was compared; else 0.
+    The status is 1 if there is a cause; else 2 if something could not be read or judged; else 0.
     """
     mapping = _parse_mapping(maps)
     _check_reports(csv, html, [golden, target, *maps])
     with _progress("comparing") as progress:
         result = ar.compare(golden, target, mapping=mapping, progress=progress, **options)
-    return _report(result, as_json, [(csv, result.write_csv), (html, result.write_html)])
+    blamed = next((cause.op for cause in result.causes if cause.kind == "operator"), None)
+    return _report(result, as_json, (csv, html, emit), blamed)
 
 
 @commands.command()
@@ -283,17 +297,4 @@ def replay(
     _check_reports(csv, html, [path])
     with _progress("replaying") as progress:
         result = ar.replay(path, allow_unchecked, progress=progress)
-    told = []
-
-    def reproduce(folder: str) -> None:
-        if (op or result.first_wrong) is None:
-            told.append("no reproducer was written, since no operator is wrong; --op names one")
-        else:
-            result.reproducer(op).save(folder)
-            told.append(f"wrote {Path(folder, 'reproduce.py')}")
-
-    outputs = [(emit, reproduce), (csv, result.write_csv), (html, result.write_html)]
-    status = _report(result, as_json, outputs)
-    for line in told:
-        click.echo(text.printable(line), err=True)
-    return status
+    return _report(result, as_json, (csv, html, emit), op or result.first_wrong)

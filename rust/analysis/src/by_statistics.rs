@@ -7,8 +7,8 @@ use crate::judgement::{FromStatistics, Judgement, Verdict, short};
 use crate::number::Number;
 use crate::summary::{Tally, elements};
 use crate::tiles::Readable;
-use crate::tolerance::{Overrides, Tolerance};
-use crate::{Progress, scale};
+use crate::tolerance::{Overrides, Tolerance, step_between};
+use crate::{Progress, drift, scale};
 
 /// `statistic.csv` has six decimals, and two figures may have been rounded apart.
 const PRINTED: f64 = 1.000_001e-6;
@@ -40,10 +40,21 @@ pub(crate) fn by_statistics(
     let tolerance = Tolerance::between(dtypes[0], dtypes[1], overrides);
     let finite = |figure: f64| if figure.is_finite() { figure.abs() } else { 0.0 };
     let scale = scale::of_figures(golden, elements(&pair[0].dims));
-    let (rtol, atol) = (tolerance.rtol.max(1e-12), tolerance.atol(scale) + PRINTED);
+    let printed = if pair.iter().all(|x| x.measured.is_some()) { 0.0 } else { PRINTED };
+    let (rtol, atol) = (tolerance.rtol.max(1e-12), tolerance.atol(scale) + printed);
+    let own = |x: &Stored| x.measured.filter(|_| x.data.is_none()).map_or(4, |x| x.figures);
+    let known = own(pair[0]).min(own(pair[1]));
+    let checksums =
+        pair.map(|x| x.measured.and_then(|x| x.checksum).filter(|_| dtypes[0] == dtypes[1]));
+    let has_checksums = checksums.iter().all(Option::is_some);
+    if known == 0 && !has_checksums {
+        return Ok(Judgement::because(Verdict::Unchecked, "it has no statistics"));
+    }
+    let has_other_checksum = has_checksums && checksums[0] != checksums[1];
     // Zeros of padding leave only the norm as it was.
-    let is_comparable =
-        |figure: usize| figure == 3 || elements(&pair[0].dims) == elements(&pair[1].dims);
+    let is_comparable = |figure: usize| {
+        figure < known && (figure == 3 || elements(&pair[0].dims) == elements(&pair[1].dims))
+    };
     let diffs: [_; 4] = std::array::from_fn(|figure| {
         let (g, t) = (golden[figure], target[figure]);
         is_comparable(figure)
@@ -55,9 +66,11 @@ pub(crate) fn by_statistics(
     let rtols = [rtol, rtol, rtol.max(RESAVED), rtol.max(RESAVED)];
     let outside = (0..4).find(|&at| size(at) > atol + rtols[at] * finite(golden[at]));
     let relative =
-        |figure: usize| (size(figure) - PRINTED).max(0.0) / (finite(golden[figure]) + scale);
+        |figure: usize| (size(figure) - printed).max(0.0) / (finite(golden[figure]) + scale);
     let [max_diff, min_diff, mean_diff, norm_diff] = diffs.map(|diff| diff.map(Number::from));
-    let reason = outside.map_or("only statistics were compared".to_owned(), |figure| {
+    let usual =
+        if has_other_checksum { "the checksums differ" } else { "only statistics were compared" };
+    let reason = outside.map_or(usual.to_owned(), |figure| {
         let name = ["max", "min", "mean", "norm"][figure];
         format!("its {name} is {} against {}", short(target[figure]), short(golden[figure]))
     });
@@ -65,9 +78,17 @@ pub(crate) fn by_statistics(
         rtol: Some(rtol),
         atol: Some(atol),
         error: Some((0..4).map(relative).fold(0.0, f64::max)),
+        has_other_checksum,
+        drift: Some(drift::of_figures(
+            [golden, target],
+            [0, 1, 2, 3].map(is_comparable),
+            elements(&pair[0].dims),
+            printed,
+            step_between(dtypes).0,
+        )),
         statistics: Some(FromStatistics { max_diff, min_diff, mean_diff, norm_diff }),
         ..Judgement::because(
-            if outside.is_some() { Verdict::Differs } else { Verdict::Match },
+            if outside.is_some() || has_other_checksum { Verdict::Differs } else { Verdict::Match },
             reason,
         )
     })

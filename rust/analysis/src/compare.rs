@@ -21,8 +21,9 @@ const SIDES: [&str; 2] = ["golden", "target"];
 
 pub struct Comparison<'a> {
     dumps: [&'a Dump; 2],
-    pairing: Pairing<'a>,
-    judgements: Vec<Judgement>,
+    pub(crate) pairing: Pairing<'a>,
+    pub(crate) judgements: Vec<Judgement>,
+    pub(crate) overrides: Overrides,
 }
 
 #[derive(Serialize)]
@@ -78,6 +79,10 @@ pub struct Overview<'a> {
     notes: Vec<String>,
     /// 1 if anything differs or is unpaired; else 2 if the job was not done in full; else 0.
     status: u8,
+    /// Whether something was compared, and all that both sides have could be.
+    is_whole: bool,
+    /// Whether a side is a single file, or arrays in no order.
+    are_loose: bool,
     /// How many tensors were compared by their statistics alone.
     by_statistics: usize,
     /// The outermost nodes that only one side has, or else the tensors, each with its reason.
@@ -185,7 +190,7 @@ impl<'a> Comparison<'a> {
                     Judgement::because(Verdict::Fused, "it is optimised away in the other dump");
             }
         }
-        progress.advance(0).map(|()| Self { dumps, pairing, judgements })
+        progress.advance(0).map(|()| Self { dumps, pairing, judgements, overrides })
     }
 
     pub fn len(&self) -> usize {
@@ -308,6 +313,13 @@ impl<'a> Comparison<'a> {
                 .map(|node| node.verdict)
                 .collect(),
             status: self.status(!problems.is_empty()),
+            is_whole: problems.is_empty()
+                && rows.iter().any(|row| matches!(row.verdict, Verdict::Match | Verdict::Differs))
+                && rows.iter().all(|row| row.verdict != Verdict::Unchecked || row.is_immaterial),
+            are_loose: self
+                .dumps
+                .iter()
+                .any(|dump| dump.is_file || dump.steps.iter().all(|step| step.is_loose)),
             by_statistics: rows.iter().filter(|row| row.statistics.is_some()).count(),
             problems,
             notes: self.notes(),

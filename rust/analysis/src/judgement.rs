@@ -3,6 +3,7 @@
 use ar_core::{Error, Result};
 use serde::Serialize;
 
+use crate::drift::Drift;
 use crate::number::Number;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -42,6 +43,9 @@ pub struct Judgement {
     /// Whether it is unchecked because there is nothing in it to check.
     #[serde(skip)]
     pub is_immaterial: bool,
+    /// Whether it has only a checksum to tell that two tensors of one dtype are not the same.
+    #[serde(skip)]
+    pub has_other_checksum: bool,
     pub rtol: Option<f64>,
     pub atol: Option<f64>,
     /// The worst element's error, relative to its golden value plus the tensor's typical one.
@@ -51,6 +55,8 @@ pub struct Judgement {
     pub data: Option<FromData>,
     #[serde(flatten)]
     pub statistics: Option<FromStatistics>,
+    #[serde(skip)]
+    pub(crate) drift: Option<Drift>,
 }
 
 pub(crate) fn as_number<S: serde::Serializer>(

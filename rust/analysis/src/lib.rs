@@ -4,6 +4,8 @@ mod align;
 mod by_statistics;
 pub mod compare;
 mod divergence;
+mod drift;
+pub mod evidence;
 mod heat;
 mod judgement;
 mod metrics;

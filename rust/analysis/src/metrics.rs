@@ -3,10 +3,11 @@
 use ar_core::{DType, Result};
 use ar_kernels::difference::Difference;
 
-use crate::Progress;
 use crate::scale::{self, Sample};
 use crate::tiles::{self, Readable};
+use crate::tolerance::step_between;
 use crate::values::{Wide, is_narrow, large_integer, parts, widen};
+use crate::{Progress, drift};
 
 /// Numbers that are widened at a time, which then stay in the first-level cache.
 const BLOCK: usize = 2048;
@@ -38,6 +39,7 @@ pub(crate) struct Metrics {
     /// The sizes of the golden values around `most_excessive`.
     neighbours: Vec<f64>,
     sample: Sample,
+    pub drift: drift::Sums,
 }
 
 impl Metrics {
@@ -54,6 +56,7 @@ impl Metrics {
             self.neighbours = other.neighbours;
         }
         self.sample.merge(other.sample);
+        self.drift.merge(&other.drift);
         self.first_mismatch = best(self.first_mismatch, 0.0, other.first_mismatch, 0.0);
         self.difference.add(&theirs);
         self.count += other.count;
@@ -85,6 +88,7 @@ impl Metrics {
             }
             if g != t && !(g.is_nan() && t.is_nan()) {
                 self.mismatches += 1;
+                self.drift.broken += u64::from(!drift::is_mask(*g, *t));
                 let (golden, target) = ((*g).into(), (*t).into());
                 self.first_mismatch.get_or_insert_with(|| Element {
                     place: place(index),
@@ -102,11 +106,17 @@ impl Metrics {
     fn add_block<F: Wide>(
         &mut self,
         [golden, target]: [&mut [F]; 2],
-        (rtol, total): (f64, usize),
+        (rtol, total, step): (f64, usize, (f64, f64)),
         exact: Option<impl Fn(usize, F, F) -> f64>,
         place: impl Fn(usize) -> usize,
     ) {
-        let mut block = Difference::of(golden, target, rtol);
+        let is_same =
+            bytemuck::cast_slice::<F, u8>(golden) == bytemuck::cast_slice::<F, u8>(target);
+        let mut block = if is_same {
+            Difference::of_equal(golden)
+        } else {
+            Difference::of(golden, target, rtol)
+        };
         if !block.error_squares.is_finite() {
             let mismatches = self.clear_non_finite(golden, target, &place);
             block = Difference::of(golden, target, rtol);
@@ -142,6 +152,7 @@ impl Metrics {
         }
         self.difference.add(&block);
         self.count += golden.len() as u64;
+        self.drift.add([golden, target], block, rtol, step);
     }
 
     fn of_tile<F: Wide>(
@@ -180,7 +191,7 @@ impl Metrics {
             };
             metrics.add_block(
                 [golden, target],
-                (rtol, total * parts),
+                (rtol, total * parts, step_between(dtypes)),
                 is_large.then_some(exact),
                 |index| place((number * BLOCK + index) / parts),
             );

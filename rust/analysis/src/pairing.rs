@@ -100,6 +100,22 @@ fn likeness(golden: &[Look], target: &[Look]) -> f32 {
     total / golden.len().max(target.len()).max(1) as f32
 }
 
+/// A call's tensors pair by name. One that a side passes by position and the other by keyword is
+/// told by its shape.
+fn by_name(entries: [&[&Entry]; 2]) -> Vec<Option<usize>> {
+    let [ours, theirs] = entries.map(|all| Vec::from_iter(all.iter().map(|x| Some(&x.name))));
+    let named = by_occurrence(&ours, &theirs);
+    let taken: HashSet<_> = named.iter().flatten().collect();
+    let [ours, theirs] = [0, 1].map(|side| {
+        let is_free =
+            |at: usize| if side == 0 { !taken.contains(&at) } else { named[at].is_none() };
+        let shape =
+            |(at, x): (usize, &&Entry)| Some(x.stored.as_ref().ok().filter(|_| is_free(at))?.dims);
+        Vec::from_iter(entries[side].iter().enumerate().map(shape))
+    });
+    named.iter().zip(by_occurrence(&ours, &theirs)).map(|(a, b)| a.or(b)).collect()
+}
+
 struct Pairer<'a> {
     pairing: Pairing<'a>,
     renamed: &'a HashMap<String, String>,
@@ -119,6 +135,10 @@ fn all_below<'a>(nodes: &'a [Node], found: &mut Vec<&'a Node>) {
 }
 
 impl<'a> Pairer<'a> {
+    fn is_torch(&self) -> bool {
+        self.steps.iter().flatten().all(|step| step.is_torch)
+    }
+
     fn translated(&mut self, name: &'a str) -> &'a str {
         let Some((key, other)) = self.renamed.get_key_value(name) else { return name };
         self.used_keys.insert(key);
@@ -171,7 +191,7 @@ impl<'a> Pairer<'a> {
     /// Returns whether any of them, or anything below them, is an operator that both sides have.
     fn add_siblings(&mut self, siblings: [&'a [Node]; 2], parent: Option<usize>) -> bool {
         let scopes = parent.map_or([None; 2], |parent| self.pairing.nodes[parent].nodes);
-        let is_remade = are_imported_differently(scopes);
+        let is_remade = !self.is_torch() && are_imported_differently(scopes);
         let is_gone = |side: usize, node: &Node| is_remade || lacks(scopes[1 - side], node);
         let (golden, target) = (siblings[0].iter(), siblings[1]);
         let golden: Vec<_> =
@@ -256,8 +276,10 @@ impl<'a> Pairer<'a> {
         };
         let is_scope = nodes.iter().all(|node| node.is_some_and(|node| node.kind == Kind::Scope));
         let is_fused = are_fused_differently(nodes);
-        let is_remade = !are_outputs && may_be_imported_differently(nodes);
-        let partners = if is_fused && !are_outputs {
+        let is_remade = !are_outputs && !self.is_torch() && may_be_imported_differently(nodes);
+        let partners = if self.is_torch() {
+            by_name([&golden, &target])
+        } else if is_fused && !are_outputs {
             vec![None; target.len()]
         } else if is_remade {
             let [ours, theirs] =

@@ -7,7 +7,7 @@ use ar_formats::stored::Figures;
 use crate::values::Wide;
 
 /// Attention masks hold this or less. It is -10,000 as bfloat16 rounds it.
-const MASKED: f64 = -9984.0;
+pub(crate) const MASKED: f64 = -9984.0;
 /// Other masks and sentinels are at least this large.
 const LARGE: f64 = 256.0;
 /// A value this many times as large as the others is not one of them.

@@ -80,7 +80,13 @@ impl Summary {
 
     fn of(stored: &Stored, progress: &Progress) -> Result<Self> {
         let (Element::Known(dtype), Some(_)) = (stored.element, &stored.data) else {
-            return Ok(Self::of_figures(stored.figures));
+            let known = stored.measured.map_or(4, |measured| measured.figures);
+            let all = Self::of_figures(stored.figures.filter(|_| known > 0));
+            return Ok(Self {
+                mean: all.mean.filter(|_| known > 2),
+                norm: all.norm.filter(|_| known > 3),
+                ..all
+            });
         };
         let unblocked = stored.logical.and_then(|_| Readable::of(stored, None).ok());
         let source = unblocked.map_or_else(|| Readable::as_stored(stored), Ok)?;

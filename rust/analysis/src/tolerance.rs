@@ -34,6 +34,23 @@ fn of_type(dtype: DType) -> (f64, f64) {
     (rtol, 2f64.powi(exponent))
 }
 
+/// The distance from 1 to the next number, or 0 for an integer.
+pub(crate) fn epsilon(dtype: DType) -> f64 {
+    match dtype {
+        _ if is_exact(dtype) => 0.0,
+        DType::F16 => 1.0 / 1024.0,
+        DType::BF16 => 1.0 / 128.0,
+        DType::F32 | DType::C64 => f32::EPSILON.into(),
+        DType::F64 | DType::C128 => f64::EPSILON,
+        _ => of_type(dtype).0,
+    }
+}
+
+/// The epsilon and the smallest number of the coarser type.
+pub(crate) fn step_between([a, b]: [DType; 2]) -> (f64, f64) {
+    (epsilon(a).max(epsilon(b)), of_type(a).1.max(of_type(b).1))
+}
+
 impl Tolerance {
     pub fn between(a: DType, b: DType, overrides: Overrides) -> Self {
         if is_exact(a) || is_exact(b) {

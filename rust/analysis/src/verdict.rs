@@ -66,16 +66,18 @@ fn by_data(
     });
     let share =
         |count: u64| if metrics.count == 0 { 1.0 } else { count as f64 / metrics.count as f64 };
+    let error = if metrics.mismatches > 0 {
+        f64::INFINITY
+    } else {
+        candidates.map(relative).fold(0.0, f64::max)
+    };
     Ok(Judgement {
         verdict: if reason.is_some() { Verdict::Differs } else { Verdict::Match },
         reason,
         rtol: Some(rtol),
         atol: Some(atol),
-        error: Some(if metrics.mismatches > 0 {
-            f64::INFINITY
-        } else {
-            candidates.map(relative).fold(0.0, f64::max)
-        }),
+        error: Some(error),
+        drift: Some(metrics.drift.drift(error, scale)),
         data: Some(FromData {
             cosine: metrics.cosine().map(Number::from),
             euclidean_distance: sums.error_squares.sqrt().into(),

@@ -26,15 +26,12 @@ impl Progress {
 
 /// Equal for links to one file, as a dump has for each use of a weight.
 #[derive(PartialEq, Eq, Hash)]
-pub(crate) struct Identity((u64, u64), usize, Element, Format, Shape, Option<Shape>);
+pub(crate) struct Identity((u64, u64, usize), Element, Format, Shape, Option<Shape>);
 
 impl Identity {
     pub fn of(stored: &Stored) -> Option<Self> {
         let Stored { element, format, dims, logical, .. } = *stored;
-        stored
-            .data
-            .as_ref()
-            .map(|data| Self(data.identity, data.offset, element, format, dims, logical))
+        stored.data.as_ref().map(|data| Self(data.place(), element, format, dims, logical))
     }
 }
 

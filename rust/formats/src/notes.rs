@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 1 << 30;
 /// A tensor that no operator makes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Given {
-    /// `input`, `weight` or `variable`.
+    /// `input`, `weight`, `variable`, or `constant` for what was computed from the weights that it names.
     pub kind: String,
     pub name: String,
 }
@@ -37,6 +37,9 @@ pub struct Notes {
     /// Its name in the model that it was imported from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    /// The file and line of a PyTorch call.
+    #[serde(skip)]
+    pub line: Option<String>,
     /// By port.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub inputs: BTreeMap<usize, Given>,

@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use ar_core::{DType, Error, Format, HostBuffer, Result, Shape, TensorDesc, ensure};
 
+use crate::strided::Strided;
+
 /// How much of a tensor is read with its header, for telling it from others.
 pub const SAMPLE_BYTES: usize = 64;
 
@@ -113,7 +115,7 @@ pub(crate) fn read_text(path: &Path, max_bytes: usize) -> Result<String> {
 
 /// An open file that is being described.
 pub(crate) struct Opened {
-    file: File,
+    pub file: File,
     /// All of it.
     pub whole: Span,
 }
@@ -125,7 +127,7 @@ impl Opened {
         ensure!(found.is_file(), "it is not a regular file");
         let (len, identity) = (found.len() as usize, (found.dev(), found.ino()));
         let file = File::open(path).map_err(Error::new)?;
-        Ok(Self { file, whole: Span { path: path.into(), identity, offset: 0, len } })
+        Ok(Self { file, whole: Span { path: path.into(), identity, offset: 0, len, view: None } })
     }
 
     /// Up to `len` bytes.
@@ -140,15 +142,29 @@ impl Opened {
 pub struct Span {
     pub path: Arc<Path>,
     /// The device and inode, which links to one file share.
-    pub identity: (u64, u64),
+    identity: (u64, u64),
     pub offset: usize,
     pub len: usize,
+    /// If its bytes have to be gathered: from where in the file, and how. `offset` and `len` then
+    /// count the gathered bytes.
+    pub(crate) view: Option<Arc<(usize, Strided)>>,
 }
 
 /// A span's file, open for reading. It is not mapped, so that cutting it short causes no crash.
-pub struct Reader<'a>(File, &'a Span);
+pub struct Reader<'a> {
+    file: File,
+    span: &'a Span,
+    /// What a view gathers from.
+    storage: Option<HostBuffer>,
+}
 
 impl Span {
+    /// Equal for links to one file.
+    pub fn place(&self) -> (u64, u64, usize) {
+        let view = self.view.as_ref().map(|view| Arc::as_ptr(view) as usize);
+        (self.identity.0, self.identity.1, view.map_or(self.offset, |address| !address))
+    }
+
     pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
         Self { offset: self.offset + offset, len, ..self.clone() }
     }
@@ -159,7 +175,13 @@ impl Span {
         if opened.whole.identity != self.identity {
             return Err(Error::io("read", &self.path, "it was replaced after its header was read"));
         }
-        Ok(Reader(opened.file, self))
+        let mut reader = Reader { file: opened.file, span: self, storage: None };
+        if let Some((start, view)) = self.view.as_deref() {
+            let mut storage = HostBuffer::zeroed(view.storage_len)?;
+            reader.read_file(*start, &mut storage)?;
+            reader.storage = Some(storage);
+        }
+        Ok(reader)
     }
 
     /// Its first `len` bytes.
@@ -171,14 +193,20 @@ impl Span {
 
 impl Reader<'_> {
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let Self(file, span) = self;
-        file.read_exact_at(bytes, (span.offset + offset) as u64).map_err(|cause| {
-            match cause.kind() {
-                ErrorKind::UnexpectedEof => {
-                    Error::io("read", &span.path, "it was cut short while being read")
-                }
-                _ => Error::io("read", &span.path, cause),
+        let Some((view, storage)) = self.span.view.as_ref().zip(self.storage.as_ref()) else {
+            return self.read_file(self.span.offset + offset, bytes);
+        };
+        view.1.gather(storage, self.span.offset + offset, bytes);
+        Ok(())
+    }
+
+    fn read_file(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let Self { file, span, .. } = self;
+        file.read_exact_at(bytes, offset as u64).map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof => {
+                Error::io("read", &span.path, "it was cut short while being read")
             }
+            _ => Error::io("read", &span.path, cause),
         })
     }
 }
@@ -189,6 +217,14 @@ pub type Figures = [f64; 4];
 pub(crate) fn parse_figures<'a>(texts: impl IntoIterator<Item = &'a str>) -> Option<Figures> {
     let numbers: Option<Vec<_>> = texts.into_iter().map(|text| text.trim().parse().ok()).collect();
     numbers?.try_into().ok()
+}
+
+/// What msprobe's PyTorch dumps say besides the figures, which they do not cut to six decimals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Measured {
+    /// How many of the figures it has, from the first. Integers lack the mean and the norm.
+    pub figures: usize,
+    pub checksum: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -204,6 +240,7 @@ pub struct Stored {
     pub data: Option<Span>,
     pub sample: Vec<u8>,
     pub figures: Option<Figures>,
+    pub measured: Option<Measured>,
     /// What else the header says.
     pub attributes: Vec<(String, String)>,
     /// Further payloads, by name.
@@ -223,6 +260,7 @@ impl Stored {
             data,
             sample,
             figures,
+            measured: None,
             attributes,
             objects,
         };

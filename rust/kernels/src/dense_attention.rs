@@ -1,6 +1,8 @@
 //! Attention over whole tensors, read in place through their strides. It holds the scores of a few
 //! queries at a time.
 
+use std::cmp::Reverse;
+
 use rten_simd::SimdOp;
 use rten_vecmath::Softmax;
 
@@ -77,10 +79,17 @@ impl Dense {
         let parts = queries.div_ceil(QUERIES_IN_JOB);
         let new_job = |index| (index, Vec::with_capacity(queries.min(QUERIES_IN_JOB)));
         let mut jobs: Vec<_> = (0..batches * heads * parts).map(new_job).collect();
-        let steps = self.out_strides.map(|stride| (stride / size).max(1));
-        for (index, row) in out.chunks_exact_mut(size).enumerate() {
-            let [batch, head, query] = [0, 1, 2].map(|axis| index / steps[axis] % self.shape[axis]);
-            jobs[(batch * heads + head) * parts + query / QUERIES_IN_JOB].1.push(row);
+        // The axes from the outermost in memory, each with what a step along it adds to a row's number.
+        let mut axes = [(0, heads * queries), (1, queries), (2, 1)];
+        axes.sort_by_key(|&(axis, _)| Reverse(self.out_strides[axis]));
+        let [outer, middle, inner] =
+            axes.map(|(axis, step)| (0..self.shape[axis]).map(move |at| at * step));
+        let mut rows = out.chunks_exact_mut(size);
+        for start in outer.flat_map(|a| middle.clone().map(move |b| a + b)) {
+            for (number, row) in inner.clone().map(|c| start + c).zip(&mut rows) {
+                let (head, query) = (number / queries, number % queries);
+                jobs[head * parts + query / QUERIES_IN_JOB].1.push(row);
+            }
         }
         let cost = self.cost() / jobs.len();
         for_each_job(jobs, cost, |(index, mut rows)| {

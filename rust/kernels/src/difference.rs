@@ -119,6 +119,32 @@ impl Difference {
         pulp::Arch::new().dispatch(Runs { golden, target, rtol })
     }
 
+    /// Of a run with itself. As with [`Difference::of`], the error is NaN if a number is not finite.
+    pub fn of_equal<F: Real>(values: &[F]) -> Self {
+        let squares = pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                let ((chunks, tail), mut lanes) = (values.as_chunks::<16>(), [0f64; 16]);
+                let mut add = |chunk: &[F]| {
+                    lanes.iter_mut().zip(chunk).for_each(|(sum, &x)| *sum += x.into() * x.into())
+                };
+                chunks.iter().for_each(|chunk| add(chunk));
+                add(tail);
+                lanes.iter().sum::<f64>()
+            },
+        );
+        let (dot, golden_squares, target_squares) = (squares, squares, squares);
+        let within = [values.len() as u64; 2];
+        Self {
+            dot,
+            golden_squares,
+            target_squares,
+            error_squares: squares * 0.0,
+            within,
+            ..Self::default()
+        }
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.dot += other.dot;
         self.golden_squares += other.golden_squares;

@@ -11,9 +11,8 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use crate::Load;
-use crate::elementwise::UpdateFn;
+use crate::elementwise::{UpdateFn, zip};
 use crate::parallel::{for_each_job, for_each_row};
-use crate::simd::vectorized;
 
 /// Rows whose sums are in registers together: 12 of AVX2's 16.
 const TOGETHER: usize = 6;
@@ -93,10 +92,16 @@ impl Packing {
                 for (row, out) in out.chunks_exact_mut(width).enumerate() {
                     let (own, (out, padding)) = (&corner[row * down..], out.split_at_mut(count));
                     match across {
-                        1 => out.iter_mut().zip(own).for_each(|(out, &x)| *out = convert(x)),
+                        // A fixed length spares a call of `memcpy` for a few elements.
+                        1 if count.is_multiple_of(8) => {
+                            let (own, out) = (own.as_chunks::<8>().0, out.as_chunks_mut::<8>().0);
+                            out.iter_mut().zip(own).for_each(|(out, own)| *out = own.map(&convert));
+                        }
                         _ => (0..count).for_each(|at| out[at] = convert(own[at * across])),
                     }
-                    padding.fill(U::default());
+                    if count < width {
+                        padding.fill(U::default());
+                    }
                 }
             });
         }
@@ -254,24 +259,21 @@ impl<T: Load + Default> PackedWeight<T> {
             with_memory((pieces.len() + 1) * width, |memory| {
                 let (wide_bias, sums) = memory.split_at_mut(width);
                 self.packing.multiply(&a[top * depth..], depth, packed, left..left + width, sums);
-                if let Some(bias) = bias {
-                    T::widen(&bias[left..][..count], &mut wide_bias[..count]);
-                    vectorized(
-                        #[inline(always)]
-                        || {
-                            for row in sums.chunks_exact_mut(width) {
-                                row.iter_mut().zip(&wide_bias[..count]).for_each(|(x, y)| *x += y);
-                            }
-                        },
-                    );
+                let wide_bias = &mut wide_bias[..count];
+                match bias {
+                    Some(bias) => T::widen(&bias[left..][..count], wide_bias),
+                    // Adding it changes no number, not even -0.
+                    None => wide_bias.fill(-0.0),
                 }
-                if let Some(activation) = activation {
-                    T::round(sums);
-                    activation(sums);
+                for (sums, out) in sums.chunks(width).zip(pieces) {
+                    T::write(out, |out| {
+                        zip(sums, wide_bias, out, |x, y| x + y);
+                        if let Some(activation) = activation {
+                            T::round(out);
+                            activation(out);
+                        }
+                    });
                 }
-                sums.chunks(width)
-                    .zip(pieces)
-                    .for_each(|(sums, out)| T::narrow(&sums[..count], out));
             });
         });
     }

@@ -11,7 +11,8 @@ use pyo3::prelude::*;
 use crate::arguments::{Object, to_json};
 use crate::error::Result;
 use crate::progress::watched;
-use crate::scanned::Scanned;
+use crate::scanned::{NodeFacts, Scanned};
+use crate::stored::Record;
 
 self_cell::self_cell!(
     struct Owned {
@@ -59,6 +60,29 @@ impl Comparison {
     fn rows(&self, py: Python, start: usize, stop: usize) -> Result<String> {
         let (compared, rows) = (self.0.borrow_dependent(), start..stop.min(self.__len__()));
         Ok(py.detach(|| to_json(&rows.map(|row| compared.row(row)).collect::<Vec<_>>()))?)
+    }
+
+    fn node_evidence(&self, py: Python) -> Result<String> {
+        Ok(py.detach(|| to_json(&self.0.borrow_dependent().node_evidence()))?)
+    }
+
+    fn row_evidence(&self, py: Python, start: usize, stop: usize) -> Result<String> {
+        let (compared, rows) = (self.0.borrow_dependent(), start..stop.min(self.__len__()));
+        Ok(py.detach(|| to_json(&Vec::from_iter(rows.map(|row| compared.row_evidence(row)))))?)
+    }
+
+    fn evidence_across(&self, py: Python, rows: [usize; 2]) -> Result<String> {
+        Ok(py.detach(|| to_json(&self.0.borrow_dependent().evidence_across(rows)))?)
+    }
+
+    fn record(&self, row: usize, side: usize) -> Option<Record> {
+        self.0.borrow_dependent().stored(row, side).cloned().map(Record)
+    }
+
+    /// Without the nodes below it.
+    fn facts(&self, node: usize, side: usize) -> Option<NodeFacts> {
+        let (node, step) = self.0.borrow_dependent().node(node, side)?;
+        Some(NodeFacts::alone(node, step))
     }
 
     /// A file that has gone since it was compared has no map.

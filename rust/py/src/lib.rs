@@ -45,7 +45,7 @@ mod _native {
         profile::Profile,
         runner::Runner,
         scanned::Scanned,
-        stored::{Record, load, summarize},
+        stored::{Record, load, load_torch, summarize},
         tensor::{Tensor, copy, empty, from_dlpack, tensor},
     };
 

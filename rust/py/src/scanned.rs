@@ -33,6 +33,8 @@ pub struct NodeFacts {
     fault: Option<String>,
     ge: Option<GeFacts>,
     source_name: Option<String>,
+    line: Option<String>,
+    is_torch: bool,
     /// The port, kind and name of each input that no operator makes.
     given: Vec<(usize, String, String)>,
     entries: Vec<EntryFacts>,
@@ -44,36 +46,41 @@ fn split<T>(result: ar_core::Result<T>) -> (Option<T>, Option<String>) {
 }
 
 impl NodeFacts {
-    fn of(node: Node, step: &Step) -> Self {
-        let entry = |dump::Entry { name, slot, stored, .. }| {
-            let is_usual = slot == dump::Slot::usual(slot.is_output, slot.index);
-            let (record, error) = split(stored.map(Record));
-            (name, slot.is_output, slot.index, is_usual, record, error)
+    pub fn alone(node: &Node, step: &Step) -> Self {
+        let entry = |dump::Entry { name, slot, stored, .. }: &dump::Entry| {
+            let is_usual = *slot == dump::Slot::usual(slot.is_output, slot.index);
+            let (record, error) = split(stored.clone().map(Record));
+            (name.clone(), slot.is_output, slot.index, is_usual, record, error)
         };
-        let bytes = |spans: Vec<Span>| spans.into_iter().map(Bytes).collect();
-        let notes = node.notes.unwrap_or_default();
+        let bytes = |spans: &[Span]| spans.iter().cloned().map(Bytes).collect();
+        let given = node.notes.iter().flat_map(|notes| &notes.inputs);
         Self {
-            source_name: notes.source,
-            given: notes.inputs.into_iter().map(|(port, x)| (port, x.kind, x.name)).collect(),
-            path: node.path,
-            type_name: node.type_name,
+            source_name: node.notes.as_ref().and_then(|notes| notes.source.clone()),
+            given: given.map(|(&port, x)| (port, x.kind.clone(), x.name.clone())).collect(),
+            line: node.notes.as_ref().and_then(|notes| notes.line.clone()),
+            is_torch: step.is_torch,
+            path: node.path.clone(),
+            type_name: node.type_name.clone(),
             kind: node.kind.name(),
             step: step.number,
             keeps_params: step.keeps_params,
-            params: node.params.map_or((None, None), split),
-            fault: node.fault,
-            ge: node.ge.map(|ge| {
-                (
-                    ge.name,
-                    ge.time,
-                    ge.attributes,
-                    ge.message,
-                    bytes(ge.buffers),
-                    bytes(ge.workspaces),
-                )
+            params: node.params.clone().map_or((None, None), split),
+            fault: node.fault.clone(),
+            ge: node.ge.as_ref().map(|ge| {
+                let (name, attributes, log) =
+                    (ge.name.clone(), ge.attributes.clone(), ge.message.clone());
+                (name, ge.time, attributes, log, bytes(&ge.buffers), bytes(&ge.workspaces))
             }),
-            entries: node.entries.into_iter().map(entry).collect(),
+            entries: node.entries.iter().map(entry).collect(),
+            children: Vec::new(),
+        }
+    }
+
+    fn of(node: Node, step: &Step) -> Self {
+        let own = Self::alone(&node, step);
+        Self {
             children: node.children.into_iter().map(|child| Self::of(child, step)).collect(),
+            ..own
         }
     }
 }

@@ -61,7 +61,7 @@ impl Record {
     /// Where its data is, which links to one file share.
     #[getter]
     fn identity(&self) -> Option<(u64, u64, usize)> {
-        self.0.data.as_ref().map(|span| (span.identity.0, span.identity.1, span.offset))
+        self.0.data.as_ref().map(Span::place)
     }
 
     /// The file that has its data.
@@ -144,4 +144,17 @@ pub fn load(path: &Object) -> Result<Vec<Record>> {
 pub fn summarize(py: Python, records: Vec<Py<Record>>, report: Option<&Object>) -> Result<String> {
     let tensors: Vec<_> = records.iter().map(|record| &record.get().0).collect();
     watched(py, report, |progress| to_json(&ar_analysis::summary::summarize(&tensors, progress)))
+}
+
+/// A tensor's name, and its header or why that cannot be read.
+type Saved = (String, Option<Record>, Option<String>);
+
+#[pyfunction]
+pub fn load_torch(path: &Object) -> Result<Vec<Saved>> {
+    let file = path_of(path)?;
+    let saved = |(name, stored): (_, ar_core::Result<_>)| {
+        let error = stored.as_ref().err().map(Error::to_string);
+        (name, stored.ok().map(Record), error)
+    };
+    Ok(path.py().detach(|| ar_formats::pt::read(&file))?.into_iter().map(saved).collect())
 }

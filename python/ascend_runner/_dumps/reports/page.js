@@ -4,7 +4,7 @@ const $ = (id) => document.getElementById(id);
 const page = JSON.parse($("data").textContent);
 const nodes = page.nodes;
 const ROW_HEIGHT = 24;
-const SEVERITY = { match: 0, ok: 0, fused: 0, unchecked: 1, unpaired: 2, differs: 3, wrong: 3 };
+const SEVERITY = { match: 0, ok: 0, fused: 0, rounding: 0, unchecked: 1, unpaired: 2, affected: 2, tie: 2.5, differs: 3, wrong: 3, cause: 3 };
 const isFault = (verdict) => SEVERITY[verdict] === SEVERITY.differs;
 const colour = (verdict) => getComputedStyle(document.body).getPropertyValue(`--${verdict}`);
 
@@ -149,7 +149,7 @@ function drawPlot() {
   [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
   const context = canvas.getContext("2d");
   context.scale(devicePixelRatio, devicePixelRatio);
-  const finite = operators.map(errorOf).filter((error) => error > 0 && error < Infinity);
+  const finite = operators.flatMap((node) => [errorOf(node), node.band ?? 0]).filter((error) => error > 0 && error < Infinity);
   const high = Math.ceil(Math.log10(finite.reduce((a, b) => Math.max(a, b), finite[0] ?? 1)));
   const low = Math.max(high - 12, Math.min(high - 2, Math.floor(Math.log10(finite.reduce((a, b) => Math.min(a, b), 1)))));
   const yOf = (error) => (error ? 8 + (height - 34) * Math.min(1, Math.max(0, (high - Math.log10(error)) / (high - low))) : height - 8);
@@ -163,6 +163,13 @@ function drawPlot() {
     context.fillStyle = colour("dim");
     context.fillText(label, 8, yOf(level) + 4);
   }
+  context.fillStyle = colour("band");
+  const bands = [];
+  operators.forEach((node, index) => {
+    const [from, to] = [index - 0.5, index + 0.5].map((at) => Math.floor(xOf(at)));
+    for (let x = from; x <= Math.max(from, to - 1); x++) bands[x] = Math.max(bands[x] ?? 0, node.band ?? 0);
+  });
+  bands.forEach((band, x) => band && context.fillRect(x, yOf(band), 1, height - 8 - yOf(band)));
   columns = [];
   const isWorse = (a, b) => SEVERITY[a.verdict] - SEVERITY[b.verdict] || errorOf(a) - errorOf(b);
   operators.forEach((node, index) => {
@@ -176,7 +183,7 @@ function drawPlot() {
   columns.forEach((node, x) => {
     context.fillStyle = colours[node.verdict];
     context.beginPath();
-    context.arc(x, yOf(errorOf(node)), radius, 0, 2 * Math.PI);
+    context.arc(x, yOf(errorOf(node)), node.verdict === "cause" ? 5 : radius, 0, 2 * Math.PI);
     context.fill();
   });
 }

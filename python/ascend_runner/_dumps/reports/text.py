@@ -108,7 +108,7 @@ def tree(dump: StoredDump, tensors: Iterable[tuple[DumpedTensor, Statistics]]) -
         )
         below = [row for x in node.children for row in rows_of(x, x.name, f"{indent}  ")]
         rows = inputs + below + outputs
-        return rows and [[printable(indent + name)], *rows]
+        return rows and [[printable(indent + name + f"  ({node.line})" * bool(node.line))], *rows]
 
     rows = [row for root in dump.roots for row in rows_of(root, root.path, "")]
     return _aligned([["", "type", *_FIGURES, ""], *rows])

@@ -1,4 +1,4 @@
-//! Reading a dump: an msprobe or msit tree at any level, a folder of GE files, or a single file.
+//! Reading a dump: an msprobe or msit tree at any level, a PyTorch dump, a folder of GE files, or a single file.
 //!
 //! Opening one reads every header and no data. What cannot be read is kept as an error in its
 //! place, so that the rest stays usable.
@@ -11,6 +11,7 @@ mod references;
 mod scan;
 mod steps;
 mod table;
+mod torch;
 
 pub use loose::{Array, ArrayFile};
 pub use references::read_resolved;
@@ -30,6 +31,8 @@ pub struct Dump {
     /// By process and then by number.
     pub steps: Vec<Step>,
     pub level: Level,
+    /// Whether it is one file of tensors.
+    pub is_file: bool,
     /// What keeps it from being read in full, besides the errors of its entries.
     pub problems: Vec<String>,
     /// What a reader should know, though nothing that the folders hold is lost by it.
@@ -75,6 +78,8 @@ pub struct Step {
     pub keeps_params: bool,
     /// Whether it only gathers the files that are in no tree.
     pub is_loose: bool,
+    /// Whether it is from PyTorch, much of whose work between two calls is not recorded.
+    pub is_torch: bool,
     pub number: Option<u64>,
     /// What its nodes' names start with: the step, after the process if the dump has several.
     pub label: String,
@@ -116,7 +121,7 @@ pub struct Node {
     /// Its error, if it failed when it ran.
     pub fault: Option<String>,
     pub ge: Option<Box<GeFacts>>,
-    /// Only our own dumps have them.
+    /// Only our own dumps and PyTorch's have them.
     pub notes: Option<Box<Notes>>,
     /// Inputs and then outputs, each by index.
     pub entries: Vec<Entry>,

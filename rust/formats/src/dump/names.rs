@@ -43,7 +43,7 @@ pub(super) fn is_binfile(file: &str) -> bool {
 }
 
 pub(super) fn is_array_file(file: &Path) -> bool {
-    let suffixes = ["npy", "npz", "safetensors"];
+    let suffixes = ["npy", "npz", "safetensors", "pt", "pth"];
     file.extension().is_some_and(|x| suffixes.iter().any(|known| x.eq_ignore_ascii_case(known)))
 }
 

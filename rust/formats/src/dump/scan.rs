@@ -17,7 +17,7 @@ use super::loose::{ArrayFile, identity_of};
 use super::names::{self, name_of};
 use super::references::Resolver;
 use super::steps::{Found, arrange};
-use super::{Dump, Entry, Indexed, Level, Node, Slot};
+use super::{Dump, Entry, Indexed, Level, Node, Slot, torch};
 use crate::ge::FileName;
 use crate::mark;
 use crate::notes::{NOTES_SUFFIX, NotesFile};
@@ -169,6 +169,11 @@ impl Scan<'_> {
     }
 
     fn container(&self, folder: &Path, listing: Listing) {
+        let reader =
+            torch::Reader { root: self.root, folder, stop: self.stop, report: &|x| self.report(x) };
+        if let Some(step) = reader.read(&listing.files, &listing.folders) {
+            return lock(&self.steps).push(step);
+        }
         self.report_marks(&listing);
         let index = listing.file(INDEX_FILE).cloned();
         self.add_files(folder, listing.files);
@@ -204,7 +209,16 @@ impl Scan<'_> {
             let (folder, above) = (folder.to_owned(), folder.parent().unwrap_or(folder).to_owned());
             let (device, pid) = names::process(&name_of(&above)).unzip();
             let pid = pid.unwrap_or(0);
-            lock(&self.steps).push(Found { device, pid, above, folder, number, indexed, nodes });
+            lock(&self.steps).push(Found {
+                device,
+                pid,
+                above,
+                folder,
+                number,
+                indexed,
+                nodes,
+                ..Found::default()
+            });
         }
     }
 
@@ -312,7 +326,7 @@ impl Scan<'_> {
         }
         let Some(step) = chain.last().and_then(|top| top.parent()) else {
             self.container(start, listing);
-            return if lock(&self.steps).iter().all(|step| step.folder == start) {
+            return if lock(&self.steps).iter().all(|step| step.folder == start || step.is_named) {
                 Level::OneStep
             } else {
                 Level::Steps
@@ -332,6 +346,10 @@ impl Scan<'_> {
 
 pub(super) fn open(path: &Path, stop: &AtomicBool) -> Result<Dump> {
     let failed = |cause| Error::io("read", path, cause);
+    // An index stands for its folder.
+    let absolute = std::path::absolute(path).map_err(failed)?;
+    let path =
+        absolute.parent().filter(|_| torch::is_index(path) && path.is_file()).unwrap_or(path);
     let is_folder = path.is_dir();
     // A file that is a link keeps its own place, which says what it stands for.
     let root = match is_folder {
@@ -343,6 +361,7 @@ pub(super) fn open(path: &Path, stop: &AtomicBool) -> Result<Dump> {
     let scan = Scan { root: &root, stop, resolver, steps, loose, linked, problems };
     let level = if is_folder { scan.folder() } else { scan.file() };
     let mut dump = Dump { level, problems: take(&mut *lock(&scan.problems)), ..Dump::default() };
+    dump.is_file = !is_folder && level == Level::OneNode(0);
     dump.problems.sort();
     dump.steps = arrange(take(&mut *lock(&scan.steps)));
 

@@ -19,6 +19,9 @@ pub(super) struct Found {
     pub number: Option<u64>,
     pub indexed: Indexed,
     pub nodes: Vec<Node>,
+    pub is_torch: bool,
+    /// Whether the user has named this very step, though `folder` does not say so.
+    pub is_named: bool,
 }
 
 /// Numbers the processes, and names every node.
@@ -41,15 +44,17 @@ pub(super) fn arrange(mut found: Vec<Found>) -> Vec<Step> {
         // Steps that were renamed have only their folders to tell them apart.
         let key = (step.above.clone(), step.number.is_none().then(|| step.folder.clone()));
         let (next, home) = (places.len(), home(&step).to_string_lossy().into_owned());
-        let Found { device, folder, number, indexed, mut nodes, .. } = step;
+        let Found { device, folder, number, indexed, mut nodes, is_torch, .. } = step;
         let label = match folder.strip_prefix(shared) {
             Ok(below) if !is_one => below.to_string_lossy().into_owned(),
             _ => number.map_or_else(String::new, |number| number.to_string()),
         };
-        nodes.par_iter_mut().for_each(|node| node.finish(&label, false));
+        nodes.par_iter_mut().for_each(|node| {
+            if is_torch { node.finish_call(&label) } else { node.finish(&label, false) }
+        });
         let process = Process { place: *places.entry(key).or_insert(next), device, home };
-        let keeps_params = indexed != Indexed::No || has_params(&nodes);
-        Step { process, indexed, keeps_params, is_loose: false, number, label, nodes }
+        let keeps_params = !is_torch && (indexed != Indexed::No || has_params(&nodes));
+        Step { process, indexed, keeps_params, is_loose: false, is_torch, number, label, nodes }
     };
     found.into_iter().map(step).collect()
 }

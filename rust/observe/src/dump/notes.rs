@@ -11,8 +11,11 @@ use ar_runtime::Plan;
 use super::ports::RunningPorts;
 
 fn given(graph: &Graph, value: usize) -> Option<Given> {
+    let (written, storage) = (graph.written(), graph.values()[value].storage);
+    let is_folded = storage < written.values().len() && written.home(storage).is_none();
     let (kind, name) = match graph.home(value)? {
         Region::Input(index) => ("input", &graph.inputs()[index].name),
+        Region::Weight(index) if is_folded => ("constant", &graph.constants()[index].name),
         Region::Weight(index) => ("weight", &graph.constants()[index].name),
         Region::Variable(index) => ("variable", &graph.variables()[index].name),
         _ => return None,

@@ -6,19 +6,26 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property, partial
 from typing import Any, TextIO
 
 from .. import _native
+from .._dumps.binfile import with_floats
+from .._dumps.output_files import PathLike, check_apart
+from .._dumps.reports import files, text
+from .._dumps.scanning import scan
+from .._dumps.scratch import Scratch
 from .._native import Error
-from .binfile import with_floats
-from .output_files import PathLike, check_apart
-from .reports import files, text
-from .scanning import scan
-from .scratch import Scratch
-
-_ROWS_AT_ONCE = 4096
+from .._replay.emitted import reproducer_of
+from .._replay.engine import Engine
+from .._replay.judging import verdict
+from .._replay.reproducer import Reproducer
+from . import summary
+from .cause import Cause
+from .evidence import ROWS_AT_ONCE, TARGET, Evidence
+from .findings import Findings
+from .search import find_causes
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,14 +78,30 @@ class Comparison:
         native: _native.Comparison,
         paths: Sequence[PathLike | None],
         scratches: Sequence[Scratch],
+        search: Callable[[Evidence], Findings] | None,
     ) -> None:
+        """Without a `search`, tensors are judged by their tolerance alone."""
         # The heat maps read the files again, so temporary ones have to stay.
         self._native, self._paths, self._scratches = native, paths, scratches
         self._overview = overview = self._parsed(native.overview())
+        self._findings = None
         self.status: int = overview["status"]
-        """1 if anything differs or is unpaired; else 2 if the job was not done in full; else 0."""
+        """1 if there is a cause; else 2 if the job was not done in full; else 0."""
         self.first_divergence: str | None = overview["first_divergence"]
-        """The first operator whose inputs match and whose outputs do not."""
+        """The first cause's operator."""
+        self.causes: list[Cause] = []
+        """In order of execution. Their consequences are not listed."""
+        self.ties: list[str] = []
+        """The operators at which rounding tipped a choice between nearly equal values."""
+        if search is None or overview["are_loose"]:
+            self.causes = summary.past_tolerance(overview, self._row)
+        else:
+            self._findings = findings = search(Evidence(native, scratches))
+            self.causes, self.ties = [cause for _, cause in findings.causes], findings.ties
+            self.first_divergence = self.causes[0].op if self.causes else None
+            self.status = (
+                1 if self.causes else 2 if findings.gaps or not overview["is_whole"] else 0
+            )
         self.gradual: bool = overview["gradual"]
         """Whether most of that operator's error was in its inputs already."""
         growth = overview["largest_growth"]
@@ -94,65 +117,36 @@ class Comparison:
         return json.loads(answer)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        for start in range(0, len(self._native), _ROWS_AT_ONCE):
-            yield from self._parsed(self._native.rows(start, start + _ROWS_AT_ONCE))
+        for start in range(0, len(self._native), ROWS_AT_ONCE):
+            yield from self._parsed(self._native.rows(start, start + ROWS_AT_ONCE))
 
     @cached_property
     def tensors(self) -> list[ComparedTensor]:
         """A row for every tensor of either dump, in order of execution."""
         return [ComparedTensor(**with_floats(row, _FLOATS)) for row in self._rows()]
 
-    def _describe(self, index: int) -> list[str]:
-        (row,) = self._parsed(self._native.rows(index, index + 1))
-        lines = [f"  {row['name']}, {row['target_type']}: {row['reason']}"]
-        if row["rtol"] is not None:
-            figures = ("cosine", "max_absolute_error", "rtol", "atol")
-            shown = [f"{x.replace('_', ' ')} {text.number(row[x])}" for x in figures if x in row]
-            lines.append(f"  {', '.join(shown)}")
-        return lines
-
-    def _headline(self) -> list[str]:
-        overview, growth = self._overview, self._overview["largest_growth"]
-        if overview["first_difference"] is None:
-            if not self.counts["match"]:
-                return ["Nothing was compared."]
-            if self.status or self.counts["unchecked"]:
-                return ["The tensors that were compared match."]
-            return ["The statistics match." if overview["by_statistics"] else "The dumps match."]
-        if self.first_divergence is None:
-            (row,) = self._parsed(self._native.rows(at := overview["first_difference"], at + 1))
-            lines = [
-                "No operator turns matching inputs into outputs that differ.",
-                f"The first difference enters at {row['op']}",
-                *self._describe(at),
-            ]
-        else:
-            lead = "Error grows gradually, and first passes the tolerance at"
-            lines = [f"{lead if self.gradual else 'First divergence:'} {self.first_divergence}"]
-            lines += self._describe(overview["divergent_row"])
-        if growth and (self.gradual or growth["op"] != self.first_divergence):
-            before, after = (text.number(growth[x], 2) for x in ("input_error", "output_error"))
-            lines.append(f"Error grows most at {growth['op']}, from {before} to {after}")
-        return lines
+    def _row(self, index: int) -> dict[str, Any]:
+        return dict(self._parsed(self._native.rows(index, index + 1))[0])
 
     def _lines(self) -> list[str]:
-        overview, lines = self._overview, self._headline()
-        lines += [
-            text.counted(overview["operator_counts"], "operators"),
-            text.counted(self.counts, "tensors"),
-        ]
-        if count := overview["by_statistics"]:
-            lines.append(
-                f"For {count:,} of them only statistics were compared, which can match when the "
-                "values do not."
-            )
-        sections = {
-            "Unpaired": [f"{name}: {reason}" for name, reason in overview["unpaired"]],
-            "Unchecked": [f"{count:,}: {reason}" for reason, count in overview["unchecked"]],
-            "Not read": self.problems,
-            "Notes": overview["notes"],
-        }
-        return text.summary(lines, sections)
+        if self._findings is None:
+            return summary.by_tolerance(self._overview, self._row)
+        return summary.by_causes(self._overview, self._findings, self._paths)
+
+    def reproducer(self, op: str | None = None) -> Reproducer:
+        """That operator of the target with its tensors; by default, the first `operator` cause."""
+        blamed = next((cause.op for cause in self.causes if cause.kind == "operator"), None)
+        if (wanted := blamed if op is None else op.strip().strip("/")) is None:
+            raise Error("no operator is a cause, so name the one to reproduce")
+        evidence = (
+            Evidence(self._native, self._scratches)
+            if self._findings is None
+            else self._findings.evidence
+        )
+        for index, node in enumerate(evidence.nodes):
+            if node.path == wanted and (operator := evidence.operator(index, TARGET)):
+                return reproducer_of(operator, verdict(operator, Engine()))
+        raise Error(f"the target has no operator {wanted!r}")
 
     def summary(self) -> str:
         return "\n".join(self._lines())
@@ -161,11 +155,17 @@ class Comparison:
 
     def write_json(self, file: TextIO) -> None:
         """One object. NaN and the infinities are the strings `nan`, `inf` and `-inf`."""
-        kept = ("first_divergence", "gradual", "largest_growth", "tensor_counts", "operator_counts")
-        head = {key: self._overview[key] for key in (*kept, "by_statistics", "problems", "notes")}
+        kept = ("gradual", "largest_growth", "tensor_counts", "operator_counts", "by_statistics")
+        head = {
+            "causes": text.strict([asdict(cause) for cause in self.causes]),
+            "first_divergence": self.first_divergence,
+            "ties": self.ties,
+            "not_judged": dict(self._findings.gaps) if self._findings is not None else {},
+            **{key: self._overview[key] for key in (*kept, "problems", "notes")},
+        }
         file.write(json.dumps({**head, "status": self.status})[:-1] + ', "tensors": [')
-        for start in range(0, len(self._native), _ROWS_AT_ONCE):
-            rows = self._parsed(self._native.rows(start, start + _ROWS_AT_ONCE))
+        for start in range(0, len(self._native), ROWS_AT_ONCE):
+            rows = self._parsed(self._native.rows(start, start + ROWS_AT_ONCE))
             file.write(", " * (start > 0) + json.dumps(rows)[1:-1])
         file.write("]}\n")
 
@@ -177,10 +177,11 @@ class Comparison:
         """One page that needs no network. It reads the tensors again for its heat maps."""
         check_apart([path], filter(None, self._paths))
         nodes, rows, differing = json.loads(self._native.nodes()), [], []
+        blamed = {self.largest_growth, *(cause.op for cause in self.causes)}
         for index, row in enumerate(self._rows()):
             rows.append([files.rounded(row.get(column)) for column in _COLUMNS[1:]])
             if row["verdict"] == "differs" and "cosine" in row:
-                rank = row["op"] in (self.first_divergence, self.largest_growth)
+                rank = row["op"] in blamed
                 differing.append((not rank, row["kind"] != "operator", index))
         mapped = [index for *_, index in sorted(differing)[: files.MAX_HEAT_MAPS]]
         maps = json.loads(self._native.heat_maps(mapped))
@@ -193,6 +194,8 @@ class Comparison:
             rows=rows,
             heat_maps={index: found for index, found in zip(mapped, maps, strict=True) if found},
         )
+        if self._findings is not None:
+            summary.mark_causes(page, self._findings)
         page.write(path)
 
 
@@ -208,14 +211,16 @@ def _bound(name: str, given: float | None) -> float | None:
 def compare(
     golden: Any,
     target: Any,
+    strict: bool = False,
     *,
     mapping: Mapping[str, str] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Comparison:
-    """Pair and compare two dumps, archives, files or arrays.
+    """Compare two dumps, archives, files or arrays, and name the causes of their difference.
 
+    Rounding is no cause. With `strict`, and for files and arrays, any tensor past its tolerance is.
     `mapping` takes names, types or paths in `golden` to those in `target`. `rtol` and `atol`
     replace the tolerances of floats. `progress` is told the elements done, and their total.
     """
@@ -228,4 +233,5 @@ def compare(
     sides = [scan(*side, progress) for side in zip((golden, target), scratches, strict=True)]
     native = _native.Comparison(sides[0], sides[1], dict(mapping), *bounds, progress)
     paths = [x if isinstance(x, str | os.PathLike) else None for x in (golden, target)]
-    return Comparison(native, paths, scratches)
+    search = partial(find_causes, has_tolerance=bounds != (None, None), progress=progress)
+    return Comparison(native, paths, scratches, None if strict else search)

@@ -1,0 +1,83 @@
+"""Quantising to int8, and products of int8."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .expected import Part, size, wide
+from .recorded import Recorded
+from .tiles import Box, Tiled, spans
+
+_OPERAND_TILES = 8
+_PACKED_PRECISION = 2.0**-10
+"""The hardware uses only the upper 19 bits of a packed scale."""
+
+
+def rounded(op: Recorded, box: Box, exact: Array, moved: Any = 0.0, output: int = 0) -> Part:
+    """The nearest int8, or either neighbour where an error of `moved` could cross a boundary."""
+
+    def slack(eps: float) -> Any:
+        return 0.5 + moved + eps * (abs(exact) + 1)
+
+    return Part(
+        box,
+        np.nan_to_num(exact).clip(-128, 127),
+        slack=lambda: slack(4 * op.fine),
+        widest_slack=lambda: slack(op.eps),
+        output=output,
+    )
+
+
+def dynamic(
+    op: Recorded, rows: slice, x: Array, moved: Any = 0.0, outputs: tuple[int, int] = (0, 1)
+) -> list[Part]:
+    """Rows of `x`, which may be off by `moved`, each scaled to fill int8; then their scales."""
+    scale = abs(x).max(-1, keepdims=True, initial=0) / 127
+    drift = np.broadcast_to(moved, x.shape).max(-1, keepdims=True, initial=0) / 127
+    divisor, box = np.where(scale > 0, scale, 1), (rows, slice(0, x.shape[-1]))
+    steps = (moved + abs(x) / divisor * drift) / divisor
+    return [
+        rounded(op, box, x / divisor, steps, outputs[0]),
+        Part((rows,), scale[:, 0], 1, lambda: drift[:, 0], output=outputs[1]),
+    ]
+
+
+def scaled_product(
+    op: Recorded, x: Array, weight: Tiled, scales: tuple[Any, Any], bias: Any, first_row: int = 0
+) -> Iterator[Part]:
+    """`x @ weight`, times the `scales` of its columns and rows. An integer bias is added first.
+
+    Floats will do as operands too. Any of the vectors may be `None`.
+    """
+    (depth, width), (by_column, by_row), precision = weight.shape, scales, 4 * op.fine
+    if by_column is not None and by_column.dtype.kind in "iu":
+        by_column, precision = by_column.astype(np.uint32).view(np.float32), _PACKED_PRECISION
+    factor, added, offset = np.ones(width), np.zeros(width), np.zeros(width)
+    factor *= 1 if by_column is None else wide(by_column).ravel()
+    if bias is not None:
+        (added if bias.dtype.kind == "i" else offset)[:] = wide(bias).ravel()
+    rows_factor = np.ones((len(x), 1)) * (1 if by_row is None else wide(by_row).reshape(-1, 1))
+    is_exact = x.dtype.kind == "i"
+
+    def part(rows: slice, columns: slice, tile: Array) -> Part:
+        given, scale = wide(x[rows]), factor[columns] * rows_factor[rows]
+        result = (given @ tile + added[columns]) * scale
+
+        def slack() -> Any:
+            summed = (
+                0
+                if is_exact
+                else op.summing(depth, abs(given) @ abs(tile) * abs(scale), abs(result))
+            )
+            return summed + (precision + op.eps / 2 * offset.any()) * size(result)
+
+        box = slice(first_row + rows.start, first_row + rows.stop), columns
+        return Part(box, result + offset[columns], 1, slack)
+
+    for columns in spans(width, op.tile_size(_OPERAND_TILES) // max(depth, 1)):
+        tile = wide(weight[:, columns])
+        for rows in spans(len(x), op.tile_size(_OPERAND_TILES) // max(depth, tile.shape[1], 1)):
+            op.run.check_stop()
+            yield part(rows, columns, tile)
