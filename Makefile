@@ -28,15 +28,18 @@ sim:
 	for name in nnopbase opapi_math opapi_nn opapi_transformer; do \
 		ln -sf libacl_rt.so target/sim/lib64/lib$$name.so; done
 
-# The status 1 of `compare` says that the runs differ, which is a result and no failure.
+# A healthy bfloat16 run passes. Then a weight is spoilt, and status 1 says that a cause was found.
+GENERATE := $(BIN)/ascend-runner generate --prompt 'The capital of France is' --max-new-tokens 4
 demo: build
 	rm -rf build/demo
-	for dtype in float32 bfloat16; do \
-		$(BIN)/ascend-runner generate $(MODEL) --prompt 'The capital of France is' \
-			--max-new-tokens 8 --dtype $$dtype --dump build/demo/$$dtype || exit; done
-	$(BIN)/ascend-runner compare build/demo/float32 build/demo/bfloat16 \
-		--html build/demo/comparison.html || test $$? = 1
-	@test -s build/demo/comparison.html && echo 'Open build/demo/comparison.html in a browser.'
+	$(GENERATE) $(MODEL) --dump build/demo/golden
+	$(GENERATE) $(MODEL) --dtype bfloat16 --dump build/demo/healthy
+	$(BIN)/ascend-runner compare build/demo/golden build/demo/healthy
+	$(BIN)/python examples/spoil_checkpoint.py $(MODEL) build/demo/spoilt
+	$(GENERATE) build/demo/spoilt --dtype bfloat16 --dump build/demo/faulty
+	$(BIN)/ascend-runner compare build/demo/golden build/demo/faulty \
+		--html build/demo/comparison.html; test $$? = 1
+	@echo 'Open build/demo/comparison.html in a browser.'
 
 lint: build
 	cargo fmt --check

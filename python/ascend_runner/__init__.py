@@ -1,118 +1,47 @@
 """Run operator graphs for Huawei Ascend NPUs, and find the operator that went wrong."""
 
-from . import memory, ops
-from ._compare import Cause, ComparedTensor, Comparison, compare
-from ._dumps.binfile import Statistics, StoredTensor, load, save, to_format
-from ._dumps.convert import convert
-from ._dumps.read import DumpedOperator, DumpedTensor, StoredDump, load_op, open_dump
-from ._dumps.watch import (
-    FlightRecorder,
-    Incident,
-    Watch,
-    dump_faults,
-    flight_recorder,
-    watch_overflow,
-)
-from ._dumps.write import Dump, dump
-from ._frontends.onnx import from_onnx
-from ._graph.graph import Graph
-from ._graph.value import Value
-from ._native import VERSION as __version__
-from ._native import (
-    Binding,
-    Error,
-    Plan,
-    Run,
-    Task,
-    Tensor,
-    UnsupportedError,
-    empty,
-    from_dlpack,
-    tensor,
-)
-from ._replay import Replay, ReplayedOperator, ReplayedTensor, replay
-from ._replay.reproducer import Reproducer
-from ._run.doctor import Diagnosis, doctor
-from ._run.profile import Profile, TaskRecord, profile
-from ._run.runner import Node, Runner, Stats
-from .custom import (
-    AICpuKernel,
-    AtMost,
-    CustomOperator,
-    Operator,
-    Port,
-    TensorSpec,
-    TiledKernel,
-    Tiling,
-    copy,
-    include_dir,
-)
-from .models import Decoder, Generation, generate
+from importlib import import_module
 
-__all__ = [
-    "AICpuKernel",
-    "AtMost",
-    "Binding",
-    "Cause",
-    "ComparedTensor",
-    "Comparison",
-    "CustomOperator",
-    "Decoder",
-    "Diagnosis",
-    "Dump",
-    "DumpedOperator",
-    "DumpedTensor",
-    "Error",
-    "FlightRecorder",
-    "Generation",
-    "Graph",
-    "Incident",
-    "Node",
-    "Operator",
-    "Plan",
-    "Port",
-    "Profile",
-    "Replay",
-    "ReplayedOperator",
-    "ReplayedTensor",
-    "Reproducer",
-    "Run",
-    "Runner",
-    "Statistics",
-    "Stats",
-    "StoredDump",
-    "StoredTensor",
-    "Task",
-    "TaskRecord",
-    "Tensor",
-    "TensorSpec",
-    "TiledKernel",
-    "Tiling",
-    "UnsupportedError",
-    "Value",
-    "Watch",
-    "__version__",
-    "compare",
-    "convert",
-    "copy",
-    "doctor",
-    "dump",
-    "dump_faults",
-    "empty",
-    "flight_recorder",
-    "from_dlpack",
-    "from_onnx",
-    "generate",
-    "include_dir",
-    "load",
-    "load_op",
-    "memory",
-    "open_dump",
-    "ops",
-    "profile",
-    "replay",
-    "save",
-    "tensor",
-    "to_format",
-    "watch_overflow",
-]
+from ._native import VERSION as __version__
+
+# A name is imported when it is first used, so that a command loads only what it needs.
+# `__init__.pyi` has the same names for type checkers.
+_NAMES = {
+    "_compare": "Cause ComparedTensor Comparison compare",
+    "_dumps.binfile": "Statistics StoredTensor load save to_format",
+    "_dumps.convert": "convert",
+    "_dumps.read": "DumpedOperator DumpedTensor StoredDump load_op open_dump",
+    "_dumps.watch": "FlightRecorder Incident Watch dump_faults flight_recorder watch_overflow",
+    "_dumps.write": "Dump dump",
+    "_frontends.onnx": "from_onnx",
+    "_graph.graph": "Graph",
+    "_graph.value": "Value",
+    "_native": "Binding Error Plan Run Task Tensor UnsupportedError empty from_dlpack tensor",
+    "_replay.judging": "ReplayedOperator",
+    "_replay.reproducer": "Reproducer",
+    "_replay.result": "Replay replay",
+    "_replay.tally": "ReplayedTensor",
+    "_run.doctor": "Diagnosis doctor",
+    "_run.profile": "Profile TaskRecord profile",
+    "_run.runner": "Node Runner Stats",
+    "custom": "AICpuKernel AtMost CustomOperator Operator Port TensorSpec TiledKernel Tiling "
+    "copy include_dir",
+    "models": "Decoder Generation generate",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = ["__version__", "memory", "ops"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> object:
+    if name in ("custom", "memory", "models", "ops"):
+        return import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

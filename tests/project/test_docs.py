@@ -29,7 +29,9 @@ def test_every_operator_is_listed():
 
 def test_every_name_and_command_is_in_the_reference():
     page = (ROOT / "docs/reference.md").read_text()
-    assert {*ar.__all__, *commands.commands} - set(re.findall(r"`(\w+)", page)) == {"__version__"}
+    assert {*ar.__all__, *commands.list_commands(None)} - set(re.findall(r"`(\w+)", page)) == {
+        "__version__"
+    }
 
 
 def test_links_lead_somewhere():

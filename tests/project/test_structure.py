@@ -2,9 +2,12 @@
 
 import ast
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import ascend_runner as ar
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -79,3 +82,16 @@ def test_the_top_modules_of_a_crate_have_no_cycle(lib):
                     (own[:1], (rest[0] if rest[0] in modules else exported.get(rest[0], ""),))
                 )
     check_each_level(edges)
+
+
+def test_the_stub_of_the_package_has_its_names():
+    stub = ast.parse((PACKAGE / "__init__.pyi").read_text())
+    assert sorted(ast.literal_eval(stub.body[-1].value)) == sorted(ar.__all__)
+    assert all(hasattr(ar, name) for name in ar.__all__)
+
+
+@pytest.mark.parametrize(
+    "name", ["Graph", "Value", "ops", "Runner", "Reproducer", "Operator", "dump", "compare"]
+)
+def test_any_name_can_be_the_first_to_be_imported(name):
+    subprocess.run([sys.executable, "-c", f"from ascend_runner import {name}"], check=True)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property, partial
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from .. import _native
 from .._dumps.binfile import with_floats
@@ -17,15 +17,15 @@ from .._dumps.reports import files, text
 from .._dumps.scanning import scan
 from .._dumps.scratch import Scratch
 from .._native import Error
-from .._replay.emitted import reproducer_of
-from .._replay.engine import Engine
-from .._replay.judging import verdict
-from .._replay.reproducer import Reproducer
 from . import summary
 from .cause import Cause
-from .evidence import ROWS_AT_ONCE, TARGET, Evidence
+from .evidence import ROWS_AT_ONCE, Evidence
 from .findings import Findings
+from .recomputing import reproducer
 from .search import find_causes
+
+if TYPE_CHECKING:
+    from .._replay.reproducer import Reproducer
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,10 +93,10 @@ class Comparison:
         """In order of execution. Their consequences are not listed."""
         self.ties: list[str] = []
         """The operators at which rounding tipped a choice between nearly equal values."""
-        if search is None or overview["are_loose"]:
+        if search is None or overview["are_loose"] or overview["is_quiet"]:
             self.causes = summary.past_tolerance(overview, self._row)
         else:
-            self._findings = findings = search(Evidence(native, scratches))
+            self._findings = findings = search(self._evidence)
             self.causes, self.ties = [cause for _, cause in findings.causes], findings.ties
             self.first_divergence = self.causes[0].op if self.causes else None
             self.status = (
@@ -110,6 +110,10 @@ class Comparison:
         self.counts: dict[str, int] = overview["tensor_counts"]
         self.problems: list[str] = overview["problems"]
         """What could not be read."""
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self._native, self._scratches)
 
     def _parsed(self, answer: str) -> Any:
         for scratch in self._scratches:
@@ -138,15 +142,7 @@ class Comparison:
         blamed = next((cause.op for cause in self.causes if cause.kind == "operator"), None)
         if (wanted := blamed if op is None else op.strip().strip("/")) is None:
             raise Error("no operator is a cause, so name the one to reproduce")
-        evidence = (
-            Evidence(self._native, self._scratches)
-            if self._findings is None
-            else self._findings.evidence
-        )
-        for index, node in enumerate(evidence.nodes):
-            if node.path == wanted and (operator := evidence.operator(index, TARGET)):
-                return reproducer_of(operator, verdict(operator, Engine()))
-        raise Error(f"the target has no operator {wanted!r}")
+        return reproducer(self._evidence, wanted)
 
     def summary(self) -> str:
         return "\n".join(self._lines())

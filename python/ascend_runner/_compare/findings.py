@@ -41,7 +41,8 @@ class Findings:
     """What could not be judged, by reason."""
     judged: Counter[str] = field(default_factory=Counter)
     """How many operators were `recomputed`, and how many `estimated` from their inputs' error."""
-    lacks_torch: bool = False
+    hints: set[str] = field(default_factory=set)
+    """What would have let more operators be recomputed."""
     final: Row | None = None
     """The final output with the largest error."""
     bands: dict[int, float] = field(default_factory=dict)

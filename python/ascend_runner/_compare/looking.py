@@ -9,10 +9,8 @@ from .._arrays import Array, DType, as_dtype, is_float
 from .._dumps.binfile import StoredTensor
 from .._native import Error
 from .._replay import tiles
-from .._replay.engine import Engine
 from .._replay.expected import Unchecked, limits, wide
 from .._replay.pattern import Pattern
-from .._replay.recorded import Recorded
 from .evidence import GOLDEN, TARGET, Evidence
 from .rounding import is_mask
 
@@ -28,8 +26,10 @@ class Pair:
     def __init__(self, evidence: Evidence, rows: tuple[int, int]) -> None:
         tensors = [evidence.tensor(rows[side], side) for side in (GOLDEN, TARGET)]
         self.tensors: list[StoredTensor] = [x for x in tensors if x and x.has_data]
-        reader = Recorded("", None, self.tensors, (), Engine())
-        golden, self._target = map(reader.source, self.tensors)
+        golden, self._target = (
+            tiles.OnDisk(x, x.shape) if tiles.is_plain(x) else x.logical(tiles.logical_shape(x))
+            for x in self.tensors
+        )
         self._golden = golden.reshape(self._target.shape)
         self.shape = self._target.shape
 

@@ -1,10 +1,12 @@
 """Judges what an operator or a scope makes of its inputs."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
+from typing import TYPE_CHECKING
 
-from .._replay.judging import ReplayedOperator
-from .._replay.pytorch import NEEDS_TORCH
+from .._replay.expected import NEEDS_TORCH
 from . import looking, parameters
 from .evidence import GOLDEN, TARGET, UNBOUNDED, Node, Row
 from .findings import Findings, percent, size_of
@@ -26,6 +28,9 @@ from .rounding import (
     is_scaled,
     jump,
 )
+
+if TYPE_CHECKING:
+    from .._replay.judging import ReplayedOperator
 
 
 class Operators:
@@ -144,9 +149,8 @@ class Operators:
         if (verdict := self._replay_verdict(index, bool(jumps))) == "wrong":
             return self._blame_replayed(index, self._verdicts[index], "")
         is_right = verdict == "ok"
-        findings.lacks_torch |= (
-            index in self._verdicts and self._verdicts[index].reason == NEEDS_TORCH
-        )
+        if index in self._verdicts and self._verdicts[index].reason == NEEDS_TORCH:
+            findings.hints.add(NEEDS_TORCH)
         differs = any(rows[at].differs for at in jumps)
         if not is_right and differs and findings.ties and before.relative > RUINED:
             findings.gaps["it cannot be recomputed, and its inputs differ after a tie"] += 1

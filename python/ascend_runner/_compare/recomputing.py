@@ -1,11 +1,19 @@
-"""Which of the target's operators have to be judged on their own inputs."""
+"""Which of the target's operators have to be judged on their own inputs.
+
+Replay is imported only once one has to, since that takes as long as comparing 200 MB.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from .._replay.engine import Engine
-from .._replay.judging import ReplayedOperator, verdict
-from .._replay.scheduling import judge_all
+from .._native import Error
 from .evidence import GOLDEN, TARGET, Evidence, Node
+
+if TYPE_CHECKING:
+    from .._replay.judging import ReplayedOperator
+    from .._replay.reproducer import Reproducer
 
 _GROWTH = 3
 _FLOAT32_NOISE = 4e-6
@@ -41,9 +49,26 @@ def recomputed(
         or (_may_be_wrong(evidence, node, is_quiet) and _has_data(evidence, node))
         if (operator := evidence.operator(at, TARGET))
     }
+    if not chosen:
+        return {}
+    from .._replay.scheduling import judge_all
+
     return dict(zip(chosen, judge_all(list(chosen.values()), progress), strict=True))
 
 
 def golden_verdict(evidence: Evidence, node: int) -> ReplayedOperator | None:
+    from .._replay.engine import Engine
+    from .._replay.judging import verdict
+
     operator = evidence.operator(node, GOLDEN)
     return None if operator is None else verdict(operator, Engine())
+
+
+def reproducer(evidence: Evidence, path: str) -> Reproducer:
+    from .._replay.emitted import reproducer_of
+    from .._replay.scheduling import judge_all
+
+    for index, node in enumerate(evidence.nodes):
+        if node.path == path and (operator := evidence.operator(index, TARGET)):
+            return reproducer_of(operator, *judge_all([operator], None))
+    raise Error(f"the target has no operator {path!r}")

@@ -8,7 +8,6 @@ from typing import Any
 
 from .._dumps.output_files import PathLike
 from .._dumps.reports import files, text
-from .._replay.pytorch import NEEDS_TORCH
 from .cause import Cause, Kind
 from .evidence import UNBOUNDED
 from .findings import Findings, percent
@@ -160,7 +159,7 @@ def by_causes(
         f"{findings.judged[key]:,} {words}" for key, words in judged.items() if findings.judged[key]
     ]:
         lines.append(f"Operators that are not to blame: {', '.join(parts)}.")
-    lines += [f"  {NEEDS_TORCH}"] * findings.lacks_torch
+    lines += [f"  {hint}" for hint in findings.hints]
     lines.append(text.counted(overview["tensor_counts"], "tensors"))
     others = [
         f"{x.kind} {x.op}{f' ({x.name})' * (x.kind != 'operator' and bool(x.name))}"

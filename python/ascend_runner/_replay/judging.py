@@ -15,10 +15,10 @@ from .._native import Error, UnsupportedError
 from . import composites, pytorch
 from .engine import Engine
 from .expected import NotCovered, Reading, Unchecked
-from .recorded import Recorded, logical_shape
+from .recorded import Recorded
 from .table import MAPPINGS
 from .tally import ReplayedTensor, Tally, shapes_agree
-from .tiles import Shape
+from .tiles import Shape, logical_shape
 
 # What parameters and shapes that do not go together make NumPy and Python raise.
 MISFITS = (ValueError, IndexError, TypeError, ArithmeticError, RecursionError)

@@ -14,8 +14,8 @@ from .._dumps.binfile import StoredTensor
 from .._graph.value import Value
 from .engine import FLOAT32, FLOAT64
 from .expected import NotCovered, Part, Reading, Unchecked, size
-from .recorded import Recorded, logical_shape
-from .tiles import Box, Shape, Tiled, boxes, broadcast_box, extent, spans, tile_of
+from .recorded import Recorded
+from .tiles import Box, Shape, Tiled, boxes, broadcast_box, extent, logical_shape, spans, tile_of
 
 Item = TypeVar("Item")
 

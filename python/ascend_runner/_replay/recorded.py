@@ -11,7 +11,7 @@ from .._dumps.binfile import StoredTensor
 from . import tiles
 from .engine import FLOAT32, FLOAT64, Engine
 from .expected import NotCovered, Reading, Unchecked, limits
-from .tiles import Box, OnDisk, Tiled
+from .tiles import Box, OnDisk, Tiled, is_plain, logical_shape
 
 # No kernel adds more terms than these one after another: long sums go in lanes and blocks.
 _RANDOM_CHAIN = 1 << 11
@@ -19,16 +19,6 @@ _EQUAL_CHAIN = 1 << 15
 
 Mapping = Callable[["Recorded"], Reading | Iterable[Reading]]
 """If the file leaves a parameter out, it yields a reading for each value."""
-
-
-def is_plain(tensor: StoredTensor) -> bool:
-    return tensor.logical_shape == tensor.shape and not tensor.format.startswith("FRACTAL")
-
-
-def logical_shape(tensor: StoredTensor) -> tuple[int, ...] | None:
-    # PyTorch's tensors keep their logical shape when their bytes are blocked.
-    is_logical = tensor.format == "FRACTAL_NZ" and len(tensor.shape) < 4
-    return tensor.shape if is_logical else tensor.logical_shape
 
 
 class Recorded:

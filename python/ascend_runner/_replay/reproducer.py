@@ -6,6 +6,7 @@ import json
 import pkgutil
 import tempfile
 from dataclasses import dataclass
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -84,6 +85,7 @@ class Reproducer:
         except (OSError, ValueError, RecursionError) as error:
             raise Error(f"cannot read {path}: {error}") from None
         version = record.get("version") if isinstance(record, dict) else None
+        import_module(".emitted", __package__)  # It defines the other kinds.
         kinds: list[type[Reproducer]] = [Reproducer, *Reproducer.__subclasses__()]
         for kind in kinds:
             if version == kind._version:

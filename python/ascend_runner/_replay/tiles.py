@@ -88,3 +88,13 @@ Tiled: TypeAlias = Array | OnDisk
 def tile_of(x: Tiled, box: Box) -> Array:
     """What broadcasts to `box`."""
     return np.asarray(x[broadcast_box(x.shape, box)])
+
+
+def is_plain(tensor: StoredTensor) -> bool:
+    return tensor.logical_shape == tensor.shape and not tensor.format.startswith("FRACTAL")
+
+
+def logical_shape(tensor: StoredTensor) -> tuple[int, ...] | None:
+    # PyTorch's tensors keep their logical shape when their bytes are blocked.
+    is_logical = tensor.format == "FRACTAL_NZ" and len(tensor.shape) < 4
+    return tensor.shape if is_logical else tensor.logical_shape

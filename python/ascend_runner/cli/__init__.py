@@ -7,11 +7,11 @@ import click
 import ascend_runner as ar
 
 from .._dumps.reports.text import printable
-from . import dumps, running
+from . import dumps
 from .group import INTERRUPTED, NOT_DONE, commands
 from .streams import Streams
 
-__all__ = ["dumps", "main", "running"]
+__all__ = ["dumps", "main"]
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """The options that `generate` and `run` share for dumping and watching."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

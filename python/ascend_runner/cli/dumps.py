@@ -1,5 +1,7 @@
 """The commands that look at dumps, compare them and replay them."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence

@@ -1,5 +1,7 @@
 """The commands that run models."""
 
+from __future__ import annotations
+
 import json
 from contextlib import nullcontext
 from dataclasses import asdict

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use ar_core::Result;
 use ar_formats::dump::{Dump, Entry, Indexed, Kind};
-use ar_formats::stored::Stored;
+use ar_formats::stored::{Element, Stored};
 use serde::Serialize;
 
 use crate::divergence::{self, Findings, worst_error};
@@ -13,6 +13,7 @@ use crate::pairing::{self, Both, NodePair, Pairing, either};
 use crate::rewritten::are_fused_differently;
 use crate::shapes::labels_are_ignored;
 use crate::summary::elements;
+use crate::tolerance::epsilon;
 use crate::verdict::judge;
 use crate::work::{Identity, once_each};
 use crate::{HeatMap, Overrides, Progress};
@@ -81,6 +82,8 @@ pub struct Overview<'a> {
     status: u8,
     /// Whether something was compared, and all that both sides have could be.
     is_whole: bool,
+    /// Whether the two are so alike that there is no cause to look for.
+    is_quiet: bool,
     /// Whether a side is a single file, or arrays in no order.
     are_loose: bool,
     /// How many tensors were compared by their statistics alone.
@@ -191,6 +194,28 @@ impl<'a> Comparison<'a> {
             }
         }
         progress.advance(0).map(|()| Self { dumps, pairing, judgements, overrides })
+    }
+
+    /// The same operators, with tensors of the same dtypes that differ by about one rounding.
+    fn is_quiet(&self) -> bool {
+        let is_same = |pair: &NodePair| match pair.nodes {
+            [Some(a), Some(b)] => {
+                let [ours, theirs] = [a, b].map(|x| x.params.as_ref().map(|x| x.as_ref().ok()));
+                ours == theirs && b.fault.is_none()
+            }
+            _ => false,
+        };
+        let is_near = |(row, (_, entries)): (&Judgement, &(_, [Option<&Entry>; 2]))| {
+            let types = entries.map(|x| Some(x?.stored.as_ref().ok()?.element));
+            let (Some(Element::Known(dtype)), Some(drift)) = (types[0], row.drift) else {
+                return false;
+            };
+            let eps = epsilon(dtype);
+            let is_noise = drift.relative <= eps / 2.0 && drift.peak <= 1.5 * eps;
+            row.verdict == Verdict::Match && types[0] == types[1] && is_noise
+        };
+        self.pairing.nodes.iter().all(is_same)
+            && self.judgements.iter().zip(&self.pairing.tensors).all(is_near)
     }
 
     pub fn len(&self) -> usize {
@@ -316,6 +341,7 @@ impl<'a> Comparison<'a> {
             is_whole: problems.is_empty()
                 && rows.iter().any(|row| matches!(row.verdict, Verdict::Match | Verdict::Differs))
                 && rows.iter().all(|row| row.verdict != Verdict::Unchecked || row.is_immaterial),
+            is_quiet: self.is_quiet(),
             are_loose: self
                 .dumps
                 .iter()

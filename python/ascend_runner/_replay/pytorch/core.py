@@ -9,7 +9,7 @@ import numpy as np
 from ..._arrays import as_dtype
 from ..._dumps.binfile import StoredTensor
 from .. import attending, masks
-from ..expected import NotCovered, Part, Reading, wide
+from ..expected import NotCovered, Part, Reading, Unchecked, wide
 from ..norms import Norm
 from ..products import Product
 from .call import Call, Dialect
@@ -89,6 +89,25 @@ def _attention(
     return Reading([(*query.shape[:-1], width)], parts(), [grid])
 
 
+def _embedding(
+    op: Call,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    *_: Any,
+    **__: Any,
+) -> Reading:
+    """Only the rows that it picks are read."""
+    op.only(max_norm=(max_norm, None))
+    table, picked = op.source(weight), op.read(input).ravel().tolist()
+    if not 0 <= min(picked) <= max(picked) < table.shape[0]:
+        raise Unchecked(f"its indices go from {min(picked)} to {max(picked)}, past {weight}")
+    row = slice(0, table.shape[1])
+    parts = (Part((slice(at, at + 1), row), table[x : x + 1, :]) for at, x in enumerate(picked))
+    return Reading([(*input.shape, table.shape[1])], parts, [(len(picked), table.shape[1])])
+
+
 def _cast(op: Call, input: Tensor, *_: Any, **__: Any) -> Any:
     """The dump often lacks the dtype that was asked for, so it is taken from the output."""
     return op.as_ours("Cast", {}, input)
@@ -108,6 +127,7 @@ DIALECT: dict[str, Dialect] = {
     **{f"{owner}.softmax": _softmax for owner in ("Functional", "Tensor", "Torch")},
     **{f"{owner}.layer_norm": _layer_norm for owner in ("Functional", "Torch")},
     **{f"Functional.dropout{rank}": _dropout for rank in ("", "1d", "2d", "3d")},
+    "Functional.embedding": _embedding,
     "Functional.linear": _linear,
     "Functional.scaled_dot_product_attention": _attention,
 }

@@ -10,11 +10,10 @@ import numpy as np
 
 from ..._arrays import Array, as_dtype, is_float
 from ..._dumps.binfile import StoredTensor
-from ..expected import NotCovered, Unchecked
+from ..expected import NEEDS_TORCH, NotCovered, Unchecked
 from .call import Call, found_in, mapped
 from .functions import DROPPED, python_name
 
-NEEDS_TORCH = "PyTorch's own calls are recomputed by PyTorch: pip install 'ascend-runner[torch]'"
 _SMALL = 1 << 28
 """A call that cannot make more elements than this is run without asking for its shapes first."""
 _GROWING = (
