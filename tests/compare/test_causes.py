@@ -2,6 +2,10 @@
 
 import itertools
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import ascend_runner as ar
 import numpy as np
@@ -106,3 +110,24 @@ def test_the_command_gives_causes_and_a_reproducer(golden, tmp_path):
     assert (result.returncode, cause["kind"], cause["op"]) == (1, "operator", op.path)
     assert ar.Reproducer.load(tmp_path / "bug").check().verdict == "ok"
     assert len(cli("compare", golden, target).stdout.splitlines()) < 20
+
+
+def test_the_story_in_the_readme(tmp_path):
+    model, root = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[2]
+    command = [sys.executable, root / "examples/spoil_checkpoint.py", model, tmp_path / "spoilt"]
+    subprocess.run(command, check=True)
+    runs = {"golden": (model, "float32"), "healthy": (model, "bfloat16")}
+    for name, (own, dtype) in (runs | {"faulty": (tmp_path / "spoilt", "bfloat16")}).items():
+        options = "--max-new-tokens", "1", "--dtype", dtype, "--dump", tmp_path / name
+        assert (
+            cli("generate", own, "--prompt", "The capital of France is", *options).returncode == 0
+        )
+    session = (root / "README.md").read_text().partition("```console")[2].partition("```")[0]
+    for status, step in enumerate(session.split("$ ascend-runner compare ")[1:]):
+        sides, _, shown = step.partition("\n")
+        result = cli("compare", *(tmp_path / side for side in sides.split()))
+        pattern = ".*".join(map(re.escape, re.split(r"\.\.\.|[\d.]+%", shown)))
+        assert (result.returncode, bool(re.match(pattern, result.stdout, re.DOTALL))) == (
+            status,
+            True,
+        )
