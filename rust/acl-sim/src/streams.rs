@@ -26,17 +26,13 @@ impl Sim {
         Ok(stream)
     }
 
-    /// An id from the pool that streams and captures share.
+    /// An id from the pool that a device's streams and captures share.
     pub fn new_stream(&mut self, context: Handle) -> Outcome<Stream> {
-        let direct = self.streams.values().filter(|stream| stream.replayed_for.is_none()).count();
-        let captured = self
-            .models
-            .values()
-            .map(|model| model.lanes.len())
-            .chain(self.captures.values().map(|c| c.lanes.len()));
-        if (direct + captured.sum::<usize>()) as i64
-            >= self.controls.setting("streams").unwrap_or(MAX_STREAMS)
-        {
+        let direct = self.streams.values().filter(|stream| stream.replayed_for.is_none());
+        let stored = self.models.values().flat_map(|model| &model.lanes);
+        let capturing = self.captures.values().flat_map(|capture| capture.lanes.values());
+        let used = direct.chain(stored).chain(capturing).filter(|x| x.context == context).count();
+        if used as i64 >= self.controls.setting("streams").unwrap_or(MAX_STREAMS) {
             return Err(refuse(ACL_ERROR_RT_NO_STREAM_RESOURCE, "every stream is in use"));
         }
         Ok(Stream { context, id: (self.new_handle() / 16 % (1 << 31)) as u32, ..Stream::default() })
