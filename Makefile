@@ -52,7 +52,7 @@ lint: build
 test: lint sim
 	cargo test --locked
 	cargo test --locked --lib --package ar-cpu --package ar-observe --features shuttle schedules
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 bench: build sim
 	$(BIN)/pip install --quiet --group bench

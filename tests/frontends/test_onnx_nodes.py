@@ -53,9 +53,11 @@ def outcome(case, device):
         runner = ar.Runner(ar.from_onnx(case.model), device)
         check(case, runner)
     except ar.UnsupportedError as error:
-        listed = re.findall(r"^  (.*) \((?:node|input|initializer) ", str(error), re.MULTILINE)
-        return "refused", listed[0] if listed else error.reason
+        listed = re.findall(r"^  (.*) \((?:node|input|output|initializer) ", str(error), re.MULTILINE)
+        return "refused", listed[0] if listed else error.reason or str(error)
     except AssertionError:
+        if "bernoulli" in case.name:
+            return "random", "its expected values are one draw of unseeded random numbers"
         check(case, runner, slack=2)
         return "differs", ""
     return None

@@ -157,7 +157,7 @@ def test_a_wrong_or_failing_operator_is_found():
 
 def test_every_primitive_is_in_the_table():
     composed = {
-        "abs", "concat", "mod", "pow", "bitwise_and", "bitwise_or", "invert", "clip", "reciprocal",
+        "abs", "concat", "mod", "pow", "einsum", "invert", "clip", "reciprocal",
         "isnan", "isinf", "isfinite", "reshape", "expand_dims", "squeeze", "swapaxes",
         "split", "stack", "sort", "argsort", "flatnonzero", "nonzero", "compress", "unique",
     }  # fmt: skip

@@ -223,6 +223,8 @@ def test_many_shapes_stay_within_eight_streams(device):
 
 
 def test_idle_memory_gives_way_and_captures_go_before_their_memory(device):
+    gc.collect()
+    device = "npu:1"  # Other tests' operators keep npu:0 open, with idle memory of its own.
     x = ar.tensor(np.ones((1 << 16, 6), "float32"), device)
     runner = ar.Runner(two_streams(), device)
     for _ in range(4):

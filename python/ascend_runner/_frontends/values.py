@@ -37,13 +37,33 @@ class Constant(Value):
         return self.array.shape
 
 
+class NotKnown(UnsupportedError):
+    """A conversion needs the contents of `values`, or with none the lengths of its inputs."""
+
+    def __init__(self, what: str, *values: Value, most: int = 16) -> None:
+        """An input of more than `most` elements is not worth a graph for each of its values."""
+        super().__init__(what)
+        self.values, self.most = values, most
+
+
+def contents(x: Value, what: str) -> Array:
+    if not isinstance(x, Constant):
+        raise NotKnown(f"{what} that the model computes from its data", x)
+    return x.array
+
+
+def fixed_lengths(x: Value, axes: Iterable[int] | None = None) -> list[int]:
+    dims = [x.shape[axis] for axis in (range(x.ndim) if axes is None else axes)]
+    if not all(isinstance(dim, int) for dim in dims):
+        raise NotKnown("an axis whose length the model computes from its data")
+    return [dim for dim in dims if isinstance(dim, int)]
+
+
 def numbers(x: Value) -> list[Any]:
     """The elements of a short list: Python numbers if they are known, and otherwise values."""
     if isinstance(x, Constant):
         return list(x.array.reshape(-1).tolist())
-    (count,) = x.shape or (1,)
-    if not isinstance(count, int):
-        raise UnsupportedError("a list of parameters whose length is dynamic")
+    (count,) = fixed_lengths(x) or (1,)
     return [x[at] for at in range(count)] if x.ndim else [x]
 
 
@@ -53,6 +73,8 @@ def number(x: Value) -> Any:
 
 def axes_of(axes: Value | list[int] | None) -> Any:
     """Axes, whether the opset has them as an input or as an attribute."""
+    if isinstance(axes, Value):
+        fixed_lengths(axes)
     return numbers(axes) if isinstance(axes, Constant) else axes
 
 
@@ -79,6 +101,13 @@ def widened(x: Value) -> Value:
 
 def along(x: Value, axis: int, taken: slice) -> Value:
     return x[(*[slice(None)] * axis_index(axis, x.ndim), taken)]
+
+
+def channelwise(x: Value, numbers: Value, axis: int = 1) -> Value:
+    """One number, or one for each position along `axis`, shaped to broadcast to `x`."""
+    if numbers.shape in ((), (1,)):
+        return numbers.reshape(()) if numbers.ndim else numbers
+    return ops.expand_dims(numbers, list(range(1, x.ndim - axis_index(axis, x.ndim))))
 
 
 def positions_along(x: Value, axis: int, count: Length) -> Value:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,6 +18,9 @@ from .. import _native
 from .._arrays import DType, as_dtype, to_json
 from .._native import Error
 from .value import Value
+
+if TYPE_CHECKING:
+    from .._run.variants import Variants
 
 _PACKAGE = Path(__file__).parents[1]
 # The models are users of the graph, so their own lines are the ones to record.
@@ -78,6 +81,8 @@ class Graph:
         # What the nodes of one custom operator have in common.
         self._shared: dict[object, Any] = {}
         self._operators: dict[int, object] = {}
+        # A front end sets it, if some inputs need the model built again.
+        self._variants: Variants | None = None
 
     @property
     def inputs(self) -> dict[str, Value]:
@@ -122,6 +127,8 @@ class Graph:
         with _naming("output", name):
             self._core.add_output(name, self._plain_index_of(value), self._stream, caller())
         self._output_names.append(name)
+        # They would lack this output.
+        self._variants = None
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:

@@ -105,6 +105,7 @@ class Value:
     __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
     __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
     __iadd__, __isub__ = _augmented("add"), _augmented("subtract")
     __imul__, __itruediv__ = _augmented("multiply"), _augmented("divide")
     __ifloordiv__, __imod__ = _augmented("floor_divide"), _augmented("remainder")

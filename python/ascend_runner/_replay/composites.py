@@ -1,59 +1,41 @@
 """Our composite and fused operators. Each records its own JSON, so only its bound is here."""
 
-import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .._arrays import Array
-from .._graph.graph import Graph
 from .._graph.value import Value
-from ..ops._operands import apply, apply_many
+from ..ops._operands import apply
 from .attending import Sequence, attend
-from .expected import NotCovered, Part, Reading, Unchecked, size, wide
+from .expected import Part, Reading, size, wide
+from .own import exact, own_operator, results_of
 from .pointwise import activation_slack, by_tile
 from .products import Product
 from .recorded import Mapping, Recorded
+from .sampling import each_float, sampled
 from .tiles import Box, Shape, extent, tile_of
-
-Bound = Callable[[Recorded, list[Shape]], Reading]
 
 # In float64 it absorbs a score, as the value that replaces a hidden score does.
 _HIDDEN = -1e300
 
 
-def _applied(*inputs: Value, text: str) -> list[Value]:
-    params = json.loads(text)
-    return apply_many(params.pop("op"), *inputs, **params)
-
-
-def _text(op: Recorded) -> str:
-    return json.dumps({key: value for key, value in op.params.items() if key != "fused"})
-
-
-def _results(op: Recorded, *arrays: Array, **options: Any) -> list[Array]:
-    results = op.run(_applied, *arrays, text=_text(op), **options)
-    return results if isinstance(results, list) else [results]
-
-
-def _exact(op: Recorded, shapes: list[Shape]) -> Reading:
-    def parts() -> Iterator[Part]:
-        yield from Reading.exactly(*_results(op, *map(op.read, op.inputs), wide=None)).parts
-
-    return Reading(shapes, parts())
-
-
 def _pointwise(op: Recorded, _: list[Shape]) -> Reading:
     def part(box: Box, x: Array) -> Part:
-        (y,) = _results(op, x)
+        (y,) = results_of(op, x)
         # An exponential or a sine magnifies the rounding of its argument.
         slope = 1 + y * y if op.type.startswith("Tan") else abs(y)
         return Part(box, y, 1, lambda: op.fine * (8 + np.minimum(size(x), 1 / op.fine)) * slope)
 
     return by_tile(op, 1, part)
+
+
+def _sampled(op: Recorded, _: list[Shape]) -> Reading:
+    arrays = each_float([op.read(x) for x in op.inputs], wide)
+    return sampled(op, lambda moved: results_of(op, *moved), arrays)
 
 
 def _activated(x: Value, name: str) -> Value:
@@ -96,7 +78,7 @@ def _rotary(op: Recorded, shapes: list[Shape]) -> Reading:
     def part(box: Box) -> Part:
         x, cos, sin = (tile_of(source, box) for source in sources)
         terms = size(x) * size(cos) + np.roll(size(x), shape[-1] // 2, -1) * size(sin)
-        return Part(box, _results(op, x, cos, sin)[0], 1, lambda: op.eps / 2 * terms)
+        return Part(box, results_of(op, x, cos, sin)[0], 1, lambda: op.eps / 2 * terms)
 
     return Reading(shapes, map(part, op.boxes(shape, [len(shape) - 1])))
 
@@ -112,7 +94,7 @@ def _by_lanes(op: Recorded, shapes: list[Shape]) -> Reading:
 
     def parts(box: Box) -> Iterator[Part]:
         x, relative = wide(source[box]), op.summing(count, 1, 1)
-        y, *statistics = _results(op, x)
+        y, *statistics = results_of(op, x)
         lanes = tuple(slice(0, 1) if axis in axes else span for axis, span in enumerate(box))
         if kind == "LogSoftmax":
             yield Part(box, y, 1, lambda: relative + 8 * op.fine)
@@ -188,30 +170,22 @@ def _defined(part: Part, is_blind: Array, result: float) -> Part:
     )
 
 
-def _own(kind: str, bound: Bound) -> Mapping:
-    def mapping(op: Recorded) -> Reading:
-        if not isinstance(op.params, dict) or "op" not in op.params:
-            raise NotCovered(f"{op.type} is not covered")
-        if op.params["op"] != kind:
-            raise Unchecked(f"its op is {json.dumps(op.params['op'])[:80]}, expected {kind}")
-        # The operator's own checks refuse parameters and shapes that do not go together.
-        graph = Graph("Replay")
-        inputs = [graph.input(str(n), x.shape, x.dtype) for n, x in enumerate(op.inputs)]
-        shapes: Any = [value.shape for value in _applied(*inputs, text=_text(op))]
-        return (bound if op.run.is_reference else _exact)(op, shapes)
-
-    return mapping
-
-
-_FORMULAS = "Log1p", "Expm1", "Tan", "Softplus", "Softsign", "Mish"
+_FORMULAS: tuple[str, ...] = "Log1p", "Expm1", "Tan", "Softplus", "Softsign", "Mish"
+_FORMULAS += "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
 MAPPINGS: dict[str, Mapping] = {
-    **dict.fromkeys(_FORMULAS, _own("Formula", _pointwise)),
-    **{kind: _own(kind, _pointwise) for kind in ("Elu", "LeakyRelu")},
-    **{kind: _own(kind, _exact) for kind in ("Pad", "Tile", "Trilu", "Require")},
-    **{kind: _own(kind, _by_lanes) for kind in ("LogSoftmax", "Standardize")},
-    "ReduceLogSumExp": _own("LogSumExp", _by_lanes),
-    "GatedActivation": _own("Gated", _gated),
-    "LinearActivation": _own("LinearActivation", _linear_activation),
-    "RotaryMul": _own("Rotate", _rotary),
-    "Attention": _own("Attention", _attention),
+    **dict.fromkeys(_FORMULAS, own_operator("Formula", _pointwise)),
+    **{kind: own_operator(kind, _pointwise) for kind in ("Elu", "LeakyRelu")},
+    **{kind: own_operator(kind, exact) for kind in ("Pad", "Tile", "Trilu", "Require")},
+    **{kind: own_operator(kind, _by_lanes) for kind in ("LogSoftmax", "Standardize")},
+    "ReduceLogSumExp": own_operator("LogSumExp", _by_lanes),
+    **dict.fromkeys(["HardSigmoid", "HardSwish"], own_operator("HardSigmoid", _sampled)),
+    **{kind: own_operator(kind, _sampled) for kind in ("Resize", "GridSample")},
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], own_operator("Recurrent", _sampled)),
+    "LRN": own_operator("LocalResponseNorm", _sampled),
+    "Cumprod": own_operator("CumProd", _sampled),
+    "IntegerMatMul": own_operator("IntegerMatMul", exact),
+    "GatedActivation": own_operator("Gated", _gated),
+    "LinearActivation": own_operator("LinearActivation", _linear_activation),
+    "RotaryMul": own_operator("Rotate", _rotary),
+    "Attention": own_operator("Attention", _attention),
 }

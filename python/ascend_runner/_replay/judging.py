@@ -16,7 +16,7 @@ from . import composites, pytorch
 from .engine import Engine
 from .expected import NotCovered, Reading, Unchecked
 from .recorded import Recorded
-from .table import MAPPINGS
+from .table import HOST, MAPPINGS
 from .tally import ReplayedTensor, Tally, shapes_agree
 from .tiles import Shape, logical_shape
 
@@ -39,7 +39,7 @@ class ReplayedOperator:
 
 
 def _check_covered(op: Recorded) -> None:
-    if op.is_custom:
+    if op.is_custom and op.type not in HOST:
         raise NotCovered("it is a custom operator, whose code a dump does not hold")
     if op.type not in MAPPINGS and not op.mapping:
         raise NotCovered(f"{op.type} is not covered")

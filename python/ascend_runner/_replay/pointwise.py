@@ -134,6 +134,8 @@ PLAIN: dict[str, Mapping] = {
     "Sin": each(ops.sin, 1, 1, _periodic),
     "Cos": each(ops.cos, 1, 1, _periodic),
     "Tanh": each(ops.tanh, 1, 1, _near_one),
+    "Atan": each(lambda x: apply("Unary", x, function="atan"), 1, 1, _near_one),
+    **{f"Bitwise{x}": each(getattr(ops, f"bitwise_{x.lower()}"), 2) for x in ("And", "Or", "Xor")},
     "Erf": each(ops.erf, 1, 1, _near_one),
     "Sigmoid": each(ops.sigmoid, 1, 2, lambda op, x, y: logistic(op, x, y, 1)),
     "Swish": _with_defaults(lambda op: swish(op, scale=1.0), "scale"),

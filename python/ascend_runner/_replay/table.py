@@ -1,9 +1,27 @@
 """Which mapping each type of operator has."""
 
-from . import composites, movement, norms, ordering, pointwise, products, reductions, rope
+import numpy as np
+
+from .._frontends import host
+from . import composites, movement, norms, ordering, pointwise, products, reductions, rope, windows
+from .expected import Part, Reading
 from .paged_attention import paged_attention
-from .recorded import Mapping
+from .recorded import Mapping, Recorded
+from .sampling import numbered
 from .self_attention import self_attention
+
+
+def _on_host(operator: host.HostFunction) -> Mapping:
+    def mapping(op: Recorded) -> Reading:
+        results = operator.function(*map(op.read, op.inputs), **op.param("attributes", dict))
+        arrays = map(np.asarray, results if isinstance(results, tuple) else [results])
+        return numbered([Part.whole(y, y.dtype.kind == "f") for y in arrays])
+
+    return mapping
+
+
+HOST: dict[str, Mapping] = {f"{x.name}Operation": _on_host(x) for x in host.PURE}
+"""Those of ours that a dump marks as custom."""
 
 _ATB: dict[str, Mapping] = {
     "Activation": pointwise.activation,
@@ -31,6 +49,7 @@ _ATB: dict[str, Mapping] = {
 # Ours, where ATB has none and the parameters matter.
 _OWN: dict[str, Mapping] = {
     **composites.MAPPINGS,
+    **windows.MAPPINGS,
     "ArgMax": ordering.position("argmax"),
     "ArgMin": ordering.position("argmin"),
     "ConcatMany": movement.concat,
@@ -59,6 +78,7 @@ _PLAIN: dict[str, Mapping] = {
 MAPPINGS: dict[str, Mapping] = {
     **{f"{name}Operation": x for table in (_PLAIN, _OWN, _ATB) for name, x in table.items()},
     **_PLAIN,
+    **HOST,
     **dict.fromkeys(
         ["MatMul", "MatMulV2", "MatMulV3", "BatchMatMul", "BatchMatMulV2"], products.matmul
     ),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from .. import _native
 from .._arrays import to_json
@@ -54,6 +54,10 @@ class Stats:
     """Blocked, waiting for runs to end."""
 
 
+def _operators(graph: Graph) -> list[object] | None:
+    return [*graph._operators.values()] or None
+
+
 class Runner(_native.Runner):
     """A graph on a device, with its weights, its variables and a cache of plans.
 
@@ -95,13 +99,20 @@ class Runner(_native.Runner):
         changes = max_changes and min(max_changes, sys.maxsize) if optimize else 0
         options = (bool(reuse_memory), cache_size, bool(sync_each_node), bool(check))
         shortcuts = (bool(capture), bool(reuse_executors))
-        owned = [*graph._operators.values()] or None
-        self = super().__new__(
-            cls, graph._core, owned, device, *options, *shortcuts, _internal, changes
-        )
+        if graph._variants is not None and cls is Runner:
+            from .variants import VariantRunner
+
+            cls = VariantRunner  # type: ignore[assignment]
+        settings = (device, *options, *shortcuts, _internal, changes)
+        self: Any = super().__new__(cls, graph._core, _operators(graph), *settings)
+        if graph._variants is not None:
+            self._variants, self._runners = graph._variants, {}
+            self._new_runner = lambda x: _native.Runner.__new__(
+                Runner, x._core, _operators(x), *settings
+            )
         dump_config.follow()
         self._graph = graph._core
-        return self
+        return cast(Self, self)
 
     @property
     def nodes(self) -> list[Node]:

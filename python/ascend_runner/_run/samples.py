@@ -79,6 +79,35 @@ def _with_residual(x: Value, y: Value) -> list[Value]:
     ]
 
 
+def _convolutions(x: Value, y: Value) -> list[Value]:
+    image, weights = x.reshape(2, 4, 6, 8), y.reshape(-1)
+    return [
+        ops.conv(image, weights[:144].reshape(6, 4, 3, 2), y[0, :6], (2, 1), [(1, 0), (0, 2)]),
+        ops.conv(image, weights[:36].reshape(4, 1, 3, 3), padding=2, dilation=2, groups=4),
+        ops.conv(x.reshape(2, 4, 48), weights[:40].reshape(4, 2, 5), stride=3, groups=2),
+        ops.conv(x.reshape(1, 4, 4, 4, 6), weights[:64].reshape(2, 4, 2, 2, 2), padding=1),
+    ]
+
+
+def _recurrent(x: Value, y: Value) -> list[Value]:
+    weights = y[:8, :4], y[4:, 4:6], y[0, :16], y[:3, 8:10], y[3:6, 8:10]
+    return apply_many(
+        "Recurrent",
+        *(x[:, :4].reshape(4, 3, 4), *weights),
+        cell="lstm",
+        activations=["sigmoid", "tanh", "tanh"],
+        is_reversed=False,
+        clip=None,
+        has_lengths=False,
+        has_peepholes=False,
+    )
+
+
+def _bitwise(x: Value, y: Value) -> list[Value]:
+    x, y = x.astype("int32"), y.astype("int32")
+    return [x & y, x | y, x ^ y]
+
+
 ANY_NUMBER: dict[str, Case] = {
     **_unary("negative absolute sign relu square copy transpose logical_not"),
     **_binary("add subtract multiply floor_divide remainder maximum minimum"),
@@ -106,6 +135,10 @@ ANY_NUMBER: dict[str, Case] = {
         apply("Pad", x, y[0, 0], before=[1, -2], after=[0, 3], mode="constant"),
         apply("Pad", x, before=[2, 0], after=[1, 3], mode="reflect"),
     ],
+    "bitwise_and, bitwise_or, bitwise_xor": _bitwise,
+    "max_pool": lambda x, _: ops.max_pool(x.reshape(2, 4, 6, 8), 3, 2, 1, ceil_mode=True),
+    "CumProd": lambda x, _: apply("CumProd", x[:3], axis=0),
+    "IntegerMatMul": lambda x, y: apply("IntegerMatMul", x.astype("int16"), y.astype("int16")),
     "Tile": lambda x, _: apply("Tile", x, repeats=[2, 3]),
     "Trilu": lambda x, _: apply("Trilu", x, k=1, upper=True),
     "Require": lambda x, _: apply("Require", x, x == x, expected="no NaN"),
@@ -144,6 +177,46 @@ FLOATS: dict[str, Case] = {
     "AddNorm": _with_residual,
     "Rotate": lambda x, y: apply("Rotate", x.reshape(3, 4, 32), y[:4], y[4:8]),
     "Attention": _fused_attention,
+    "attention": lambda x, y: ops.attention(
+        *[(z / 4).reshape(2, 2, 12, 8) for z in (x, y, y)], is_causal=True
+    ),
+    "conv": _convolutions,
+    "conv_transpose": lambda x, y: ops.conv_transpose(
+        x.reshape(2, 4, 6, 8), y[:4, :18].reshape(4, 2, 3, 3), y[0, :2], 2, 1, 1
+    ),
+    "avg_pool": lambda x, _: [
+        ops.avg_pool(x.reshape(2, 4, 6, 8), 3, 2, 1, count_include_pad=counts)
+        for counts in (False, True)
+    ],
+    "resize": lambda x, _: [
+        ops.resize(x.reshape(2, 4, 6, 8), (9, 5), mode=mode)
+        for mode in ("nearest", "linear", "cubic")
+    ],
+    "GridSample": lambda x, y: apply(
+        "GridSample",
+        x.reshape(2, 4, 6, 8),
+        (y / 2).reshape(2, 8, 12, 2),
+        mode="linear",
+        outside="zeros",
+        align_corners=False,
+    ),
+    "LocalResponseNorm": lambda x, _: apply(
+        "LocalResponseNorm", x, size=3, alpha=0.5, beta=0.75, bias=1
+    ),
+    "HardSigmoid": lambda x, _: [
+        apply("HardSigmoid", x, alpha=0.25, beta=0.5, is_swish=is_swish)
+        for is_swish in (False, True)
+    ],
+    "Recurrent": _recurrent,
+    "Atan": lambda x, _: apply("Unary", x, function="atan"),
+    "(inverse and hyperbolic formulas)": lambda x, _: [
+        apply(
+            "Formula",
+            abs(x) + 1 if name == "acosh" else ops.clip(x / 4, -0.75, 0.75),
+            function=name,
+        )
+        for name in ("asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
+    ],
     "(NaN and ties)": _with_nan,
     "(exact remainders)": lambda x, _: [ops.rint(x) // 0.1, abs(x) % np.inf],
 }

@@ -1,11 +1,13 @@
 """The built-in operators. Where NumPy has one, it has NumPy's name and rules."""
 
+from .contraction import einsum
 from .elementwise import (
     absolute,
     add,
     astype,
     bitwise_and,
     bitwise_or,
+    bitwise_xor,
     ceil,
     clip,
     copy,
@@ -51,7 +53,7 @@ from .elementwise import (
     tanh,
     where,
 )
-from .nn import layer_norm, linear, matmul, paged_attention, rms_norm, rope, softmax
+from .nn import attention, layer_norm, linear, matmul, paged_attention, rms_norm, rope, softmax
 from .reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, sum
 from .selection import (
     arange,
@@ -80,6 +82,7 @@ from .shapes import (
     transpose,
 )
 from .state import assign, index_copy, reshape_and_cache
+from .windows import avg_pool, conv, conv_transpose, max_pool, resize
 
 abs = absolute
 concat = concatenate
@@ -98,18 +101,24 @@ __all__ = [
     "argsort",
     "assign",
     "astype",
+    "attention",
+    "avg_pool",
     "bitwise_and",
     "bitwise_or",
+    "bitwise_xor",
     "broadcast_to",
     "ceil",
     "clip",
     "compress",
     "concat",
     "concatenate",
+    "conv",
+    "conv_transpose",
     "copy",
     "cos",
     "cumsum",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "exp",
@@ -137,6 +146,7 @@ __all__ = [
     "logical_xor",
     "matmul",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -155,6 +165,7 @@ __all__ = [
     "remainder",
     "reshape",
     "reshape_and_cache",
+    "resize",
     "rint",
     "rms_norm",
     "rope",

@@ -106,29 +106,24 @@ def logical_xor(x: Operand, y: Operand) -> Value:
     return not_equal(*_truth(x, y))
 
 
-def _bools(*operands: Operand) -> list[Value]:
-    values = promote(*operands)
-    if values[0].dtype != BOOL:
-        raise UnsupportedError(f"given {values[0].dtype}, but it is implemented for bool alone")
-    return values
+def _bitwise(name: str, logical: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def function(x: Operand, y: Operand) -> Value:
+        x, y = promote_for(getattr(np, name), x, y)
+        return logical(x, y) if x.dtype == BOOL else apply("Binary", x, y, function=name)
+
+    return _named(function, name, f"As `numpy.{name}`.")
 
 
-@operator
-def bitwise_and(x: Operand, y: Operand) -> Value:
-    """`x & y`, for bool."""
-    return logical_and(*_bools(x, y))
-
-
-@operator
-def bitwise_or(x: Operand, y: Operand) -> Value:
-    """`x | y`, for bool."""
-    return logical_or(*_bools(x, y))
+bitwise_and = _bitwise("bitwise_and", logical_and)
+bitwise_or = _bitwise("bitwise_or", logical_or)
+bitwise_xor = _bitwise("bitwise_xor", logical_xor)
 
 
 @operator
 def invert(x: Value) -> Value:
-    """`~x`, for bool."""
-    return logical_not(*_bools(x))
+    """As `numpy.invert`."""
+    (x,) = promote_for(np.invert, x)
+    return logical_not(x) if x.dtype == BOOL else bitwise_xor(x, ~np.zeros((), x.dtype))
 
 
 @operator

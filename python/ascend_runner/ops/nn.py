@@ -4,10 +4,11 @@ import numpy as np
 
 from .._arrays import BOOL
 from .._graph.value import Value
-from .._native import Error
-from ._operands import Operand, apply, apply_many, operator, promote_for
+from .._native import Error, UnsupportedError
+from ._operands import Operand, apply, apply_many, as_value, graph_of, operator, promote_for
 from .elementwise import astype
-from .shapes import expand_dims, squeeze
+from .selection import positions
+from .shapes import expand_dims, length_of, squeeze
 
 
 @operator
@@ -68,6 +69,49 @@ def rope(
     lengths = [] if seq_lens is None else [seq_lens]
     query, key = apply_many("Rope", query, key, cos, sin, *lengths, interleaved=interleaved)
     return query, key
+
+
+@operator
+def attention(
+    query: Value,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Value:
+    """As PyTorch's `scaled_dot_product_attention`, for `[batch, heads, positions, head size]`.
+
+    A bool `mask` is true where a query sees a key. Any other is added to the scores. Several query
+    heads may share a head of `key` and `value`. A query that sees no key gives 0.
+    """
+    graph = graph_of(query, key, value)
+    tensors = query, key, _ = [as_value(graph, x) for x in (query, key, value)]
+    if {x.ndim for x in tensors} != {4}:
+        raise Error(f"given {tensors}, expected [batch, heads, positions, head size] for each")
+    (_, heads, _, size), shared = query.shape, key.shape[1]
+    if scale is None and not isinstance(size, int):
+        raise UnsupportedError(f"given {query!r}, whose head size is dynamic; give the scale")
+    added = None if mask is None else as_value(graph, mask)
+    seen, added = (added, None) if added is not None and added.dtype == BOOL else (None, added)
+    if is_causal:
+        rows, columns = (positions(graph, length_of(x, 2)) for x in (query, key))
+        earlier = expand_dims(rows, 1) >= columns
+        seen = earlier if seen is None else seen & earlier
+    is_grouped = isinstance(heads, int) and isinstance(shared, int) and 0 < shared < heads
+    return apply(
+        "Attention",
+        *tensors,
+        *(x for x in (seen, added) if x is not None),
+        scale=max(int(size or 1), 1) ** -0.5 if scale is None else scale,
+        orders=[[0, 1, 2, 3]] * 4,
+        group=int(heads or 1) // int(shared or 1) if is_grouped else 1,
+        hiding=None if seen is None else {"when": False, "fill": None},
+        has_bias=False,
+        has_mask=added is not None,
+        zeroes_nan=mask is not None,
+    )
 
 
 @operator

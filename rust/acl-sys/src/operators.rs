@@ -12,6 +12,7 @@ pub mod dtypes {
     pub use ar_core::DType::{self, *};
 
     pub const NARROW_FLOATS: [DType; 3] = [F16, BF16, F32];
+    pub const INTEGERS: [DType; 5] = [I8, U8, I16, I32, I64];
     pub const NUMBERS: [DType; 9] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64];
     pub const USUAL: [DType; 10] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool];
     pub const EVERY_TYPE: [DType; 13] =
@@ -35,12 +36,22 @@ macro_rules! with_operators {
             ArgMax(input: In, dim: Int, keepdim: Bool, out: Out) for NUMBERS;
             // hicann/ops-math: math/arg_min/docs/aclnnArgMin.md
             ArgMin(input: In, dim: Int, keepdim: Bool, out: Out) for NUMBERS;
+            // hicann/ops-math: math/atan/docs/aclnnAtan&aclnnInplaceAtan.md
+            Atan(input: In, out: Out) for USUAL;
+            AvgPool2d(input: In, kernelSize: IntArray, strides: IntArray, paddings: IntArray, ceilMode: Bool, countIncludePad: Bool, divisorOverride: Int, cubeMathType: Int8, out: Out) for NARROW_FLOATS in [NCHW];
+            // hicann/ops-math: math/bitwise_and/docs/aclnnBitwiseAndTensor.md
+            BitwiseAndTensor(input: In, other: In, out: Out) for INTEGERS;
+            // hicann/ops-math: math/bitwise_or/docs/aclnnBitwiseOrTensor&aclnnInplaceBitwiseOrTensor.md
+            BitwiseOrTensor(input: In, other: In, out: Out) for INTEGERS;
+            // hicann/ops-math: math/bitwise_xor/docs/aclnnBitwiseXorTensor&aclnnInplaceBitwiseXorTensor.md
+            BitwiseXorTensor(input: In, other: In, out: Out) for INTEGERS;
             Cast(input: In, dtype: DataType, out: Out) for EVERY_TYPE;
             // hicann/ops-math: conversion/concat_d/docs/aclnnCat.md
             Cat(tensors: InList, dim: Int, out: Out) for USUAL;
             // hicann/ops-math: math/ceil/docs/aclnnCeil&aclnnInplaceCeil.md
             Ceil(input: In, out: Out) for USUAL;
             Clamp(input: In, clipValueMin: Scalar, clipValueMax: Scalar, out: Out) for NUMBERS;
+            Convolution(input: In, weight: In, bias: OptionalIn, stride: IntArray, padding: IntArray, dilation: IntArray, transposed: Bool, outputPadding: IntArray, groups: Int, output: Out, cubeMathType: Int8) for NARROW_FLOATS in [NCL, NCHW, NCDHW];
             Cos(input: In, out: Out) for USUAL;
             Cumsum(input: In, dim: Int, dtype: DataType, out: Out) for NUMBERS;
             Div(input: In, other: In, out: Out) for USUAL;
@@ -70,6 +81,7 @@ macro_rules! with_operators {
             LogicalOr(input: In, other: In, out: Out) for USUAL;
             LtTensor(input: In, other: In, out: Out) for USUAL;
             Matmul(input: In, mat2: In, out: Out, cubeMathType: Int8) for NARROW_FLOATS;
+            MaxPool(input: In, kernelShape: IntArray, strides: IntArray, autoPad: Int, pads: IntArray, dilations: IntArray, ceilMode: Int, out: Out) for [F16, F32];
             Maximum(input: In, other: In, out: Out) for USUAL;
             Mean(input: In, dim: IntArray, keepDim: Bool, dtype: DataType, out: Out) for USUAL;
             Minimum(input: In, other: In, out: Out) for USUAL;

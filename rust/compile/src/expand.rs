@@ -5,14 +5,19 @@
 
 use ar_core::device::{Device, Lowerable, Lowering, Operand};
 use ar_core::op::{Duplicate, Expansion, Step};
-use ar_core::{Op, Result, Signature, TensorDesc};
+use ar_core::{ErrorKind, Op, Result, Signature, TensorDesc};
 use smallvec::SmallVec;
 
 pub fn lower(device: &dyn Device, node: &Lowerable) -> Result<Lowering> {
     let given: SmallVec<[_; 3]> = node.inputs.iter().map(Signature::from).collect();
     let is_empty = node.outputs.iter().all(|output| output.bytes() == 0);
-    if is_empty || device.supports(node.op, &given) {
-        return device.lower(node);
+    let reduces_nothing = matches!(node.op, Op::Reduce(_)) && node.inputs[0].bytes() == 0;
+    if is_empty || (device.supports(node.op, &given) && !reduces_nothing) {
+        match device.lower(node) {
+            // Only the chip knows all that its kernels lack.
+            Err(error) if error.kind() == ErrorKind::Unsupported && node.op.is_composite() => {}
+            outcome => return outcome,
+        }
     }
     match Expansion::of(node.op, node.inputs)? {
         Some(expansion) => lower_parts(device, expansion, node.inputs.len()),

@@ -62,7 +62,7 @@ fn binary(function: BinaryFn, a: Option<&Expr>, b: Option<&Expr>) -> Option<Expr
         Less => below().map(truth),
         GreaterEqual => below().map(|holds| truth(!holds)),
         LessEqual => above().map(|holds| truth(!holds)),
-        Divide | Power => None,
+        Divide | Power | BitwiseAnd | BitwiseOr | BitwiseXor => None,
     }
 }
 

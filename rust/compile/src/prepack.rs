@@ -1,6 +1,7 @@
 //! Lets the device prepare weights, once for each runner.
 
 use ar_core::device::{Device, Prepared};
+use ar_core::op::Conv;
 use ar_core::program::Region;
 use ar_core::{Graph, Op};
 use rustc_hash::FxHashMap;
@@ -22,6 +23,9 @@ impl Prepacked {
                 Some(&graph.constants()[constant]).filter(|stored| stored.value == value)?;
             let form = match &node.op {
                 Op::LinearActivation(op) => op.product().into(),
+                Op::Conv(op) => {
+                    Conv { has_bias: false, epilogue: Default::default(), ..op.clone() }.into()
+                }
                 op => op.clone(),
             };
             if let Some((_, prepared)) = known.get(&value).filter(|(own, _)| *own == form) {

@@ -64,6 +64,12 @@ impl Given {
                 axes.map(|(axis, (&x, dim))| self.sliced(axis, x, dim).unwrap_or_default())
                     .collect()
             }
+            Op::Resize(op) => {
+                let size =
+                    |axis| Some(as_length(self.at(&format!("/sizes/{axis}"))?.first()?.as_ref()));
+                let own = draft.signature(node.outputs[0]).dims;
+                (0..op.sizes.len()).map(|axis| size(axis).unwrap_or(own[axis])).collect()
+            }
             Op::Reshape(ar_core::op::Reshape { shape, .. })
             | Op::BroadcastTo(ar_core::op::BroadcastTo { shape, .. }) => {
                 *shape = self.shape(shape);

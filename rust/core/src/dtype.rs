@@ -95,6 +95,19 @@ impl DType {
         if matches!(self, Self::F16 | Self::BF16) { Self::F32 } else { self }
     }
 
+    pub fn is_unsigned(self) -> bool {
+        matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
+    }
+
+    /// The number that no other of this type is below.
+    pub fn lowest(self) -> f64 {
+        match self {
+            _ if self.is_float() => f64::NEG_INFINITY,
+            _ if self.is_unsigned() => 0.0,
+            _ => -(2f64.powi(8 * self.size() as i32 - 1)),
+        }
+    }
+
     pub fn is_integer(self) -> bool {
         use DType::*;
         matches!(self, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)

@@ -35,6 +35,9 @@ const NAMES: &[(i32, &str)] = &[
 ];
 
 impl Format {
+    pub const NCL: Self = Self(47);
+    pub const NCHW: Self = Self(0);
+    pub const NCDHW: Self = Self(30);
     pub const NHWC: Self = Self(1);
     pub const HWCN: Self = Self(16);
     pub const NDHWC: Self = Self(27);

@@ -5,21 +5,26 @@
 //! depend on the number of threads.
 
 pub mod attention;
+pub mod convolution;
 pub mod dense_attention;
 pub mod difference;
 mod element;
 pub mod elementwise;
+pub mod epilogue;
 pub mod finite;
+pub mod integer;
 pub mod matmul;
 pub mod movement;
 pub mod norm;
 mod number;
 pub mod panels;
 pub mod parallel;
+pub mod planes;
 mod real;
 pub mod reduce;
 mod rows;
 mod simd;
+pub mod staging;
 mod walk;
 
 pub use element::Element;

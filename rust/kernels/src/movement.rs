@@ -32,18 +32,49 @@ pub struct Indexed {
 }
 
 impl Indexed {
+    fn position(self, index: i64) -> usize {
+        (if index < 0 { index + self.length as i64 } else { index }) as usize
+    }
+
     fn offset(self, outer: usize, index: i64) -> usize {
-        let position = if index < 0 { index + self.length as i64 } else { index };
-        (outer * self.length + position as usize) * self.row
+        (outer * self.length + self.position(index)) * self.row
     }
 
     pub fn gather<I: Copy + Into<i64> + Sync>(self, bytes: &[u8], indices: &[I], out: &mut [u8]) {
         if out.is_empty() {
             return;
         }
-        for_each_row(out, self.row, self.row.div_ceil(4), |at, out| {
-            let offset = self.offset(at / indices.len(), indices[at % indices.len()].into());
-            out.copy_from_slice(&bytes[offset..][..self.row]);
+        match self.row {
+            1 => self.gather_short::<I, 1>(bytes, indices, out),
+            2 => self.gather_short::<I, 2>(bytes, indices, out),
+            4 => self.gather_short::<I, 4>(bytes, indices, out),
+            8 => self.gather_short::<I, 8>(bytes, indices, out),
+            _ => for_each_row(out, self.row, self.row.div_ceil(4), |at, out| {
+                let offset = self.offset(at / indices.len(), indices[at % indices.len()].into());
+                out.copy_from_slice(&bytes[offset..][..self.row]);
+            }),
+        }
+    }
+
+    /// For rows of one element, each of which is then a single move.
+    fn gather_short<I: Copy + Into<i64> + Sync, const SIZE: usize>(
+        self,
+        bytes: &[u8],
+        indices: &[I],
+        out: &mut [u8],
+    ) {
+        let elements = bytes.as_chunks::<SIZE>().0;
+        for_each_piece(out.as_chunks_mut::<SIZE>().0, 1, 1, |start, mut out| {
+            let (mut outer, mut first) = (start / indices.len(), start % indices.len());
+            while !out.is_empty() {
+                let run =
+                    out.split_off_mut(..out.len().min(indices.len() - first)).expect("it fits");
+                let own = &elements[outer * self.length..][..self.length];
+                for (out, &index) in run.iter_mut().zip(&indices[first..]) {
+                    *out = own[self.position(index.into())];
+                }
+                (outer, first) = (outer + 1, 0);
+            }
         });
     }
 

@@ -64,3 +64,36 @@ pub(crate) fn join<A: Send, B: Send>(
 ) -> (A, B) {
     if cost > 2 * GRAIN && in_pool() { rayon::join(left, right) } else { (left(), right()) }
 }
+
+/// How many jobs can run at once.
+pub(crate) fn threads() -> usize {
+    if in_pool() { rayon::current_num_threads() } else { 1 }
+}
+
+/// An output whose parts go to different jobs, where one job's parts are not next to each other.
+pub(crate) struct Scattered<'a, T>(*mut [T], std::marker::PhantomData<&'a mut [T]>);
+
+// SAFETY: it stands for a `&mut [T]`, of which each element is used by one thread at a time.
+unsafe impl<T: Send> Sync for Scattered<'_, T> {}
+
+impl<'a, T> Scattered<'a, T> {
+    pub fn new(out: &'a mut [T]) -> Self {
+        Self(out, std::marker::PhantomData)
+    }
+
+    /// For prefetching.
+    #[inline(always)]
+    pub fn address(&self, at: usize) -> *const T {
+        self.0.cast::<T>().wrapping_add(at)
+    }
+
+    /// # Safety
+    ///
+    /// No other part that is in use overlaps this one.
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
+        assert!(start <= self.0.len() && len <= self.0.len() - start);
+        // SAFETY: it lies within the borrowed slice, and the caller vouches that it is unshared.
+        unsafe { std::slice::from_raw_parts_mut(self.0.cast::<T>().add(start), len) }
+    }
+}

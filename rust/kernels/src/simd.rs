@@ -55,3 +55,31 @@ pub fn map<T: Copy, U>(xs: &[T], out: &mut [U], function: impl Fn(T) -> U) {
         || out.iter_mut().zip(xs).for_each(|(out, &x)| *out = function(x)),
     );
 }
+
+/// Covers `0..$len` with pieces of a constant length `$N`, which start at `$at` and may overlap.
+/// For short rows, that beats a loop with a remainder.
+macro_rules! in_pieces {
+    ($len:expr, $at:ident, $N:ident, $body:block) => {{
+        let len: usize = $len;
+        if len >= 8 {
+            const $N: usize = 8;
+            for start in (0..len).step_by($N) {
+                let $at = start.min(len - $N);
+                $body
+            }
+        } else if len >= 4 {
+            const $N: usize = 4;
+            for $at in [0, len - $N] $body
+        } else {
+            const $N: usize = 1;
+            for $at in 0..len $body
+        }
+    }};
+}
+pub(crate) use in_pieces;
+
+/// The `N` elements from `at` on.
+#[inline(always)]
+pub(crate) fn piece<const N: usize>(xs: &[f32], at: usize) -> [f32; N] {
+    *xs[at..].first_chunk().expect("the piece lies inside")
+}

@@ -1,5 +1,6 @@
 //! NumPy arrays, in and out, with no copy where none is needed.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::{ptr, slice};
 
@@ -179,7 +180,7 @@ fn has_other_truths(bytes: &[u8]) -> bool {
 
 /// Keeps the memory under an array alive.
 #[pyclass(frozen, module = "ascend_runner._native")]
-struct Owner(#[expect(dead_code, reason = "held for its drop")] Box<dyn Send + Sync>);
+struct Owner(Box<dyn Any + Send + Sync>);
 
 /// # Safety
 ///
@@ -189,7 +190,7 @@ unsafe fn array_over<'py>(
     desc: &TensorDesc,
     address: usize,
     writable: bool,
-    owner: Box<dyn Send + Sync>,
+    owner: Box<dyn Any + Send + Sync>,
 ) -> Result<Object<'py>> {
     let (dtype, owner) = (to_numpy_dtype(py, desc.dtype())?, Bound::new(py, Owner(owner))?);
     // SAFETY: NumPy only reads the lengths, which fit in `npy_intp`. It takes over the references
@@ -224,6 +225,26 @@ pub unsafe fn view_of_memory<'py>(
     ensure!(memory.size() >= desc.bytes(), "{} bytes are not a {desc}", memory.size());
     // SAFETY: the caller's promise, and the size was just checked.
     unsafe { array_over(py, desc, memory.address(), writable, Box::new(memory)) }
+}
+
+/// A copy that can never be written, and that graphs therefore share as a constant.
+#[pyfunction]
+pub fn frozen<'py>(value: &Object<'py>) -> Result<Object<'py>> {
+    let (py, array) = (value.py(), HostArray::read(value, None)?);
+    let bytes = Arc::new(py.detach(|| HostBuffer::copy_of(array.bytes()))?);
+    // SAFETY: the owner holds that many bytes, which nothing writes.
+    unsafe { array_over(py, &array.desc, bytes.as_ptr() as usize, false, Box::new(bytes)) }
+}
+
+/// The bytes under an array, if it is all of one that `frozen` made, in any shape.
+pub fn frozen_bytes(value: &Object, array: &HostArray) -> Option<Arc<HostBuffer>> {
+    let bases = std::iter::successors(Some(value.clone()), |x| {
+        x.cast_exact::<PyUntypedArray>().ok()?.getattr("base").ok()
+    });
+    let owner = bases.last()?.cast_into::<Owner>().ok()?;
+    let bytes = owner.get().0.downcast_ref::<Arc<HostBuffer>>()?;
+    (bytes.as_ptr() as usize == array.memory.address() && bytes.len() == array.desc.bytes())
+        .then(|| bytes.clone())
 }
 
 /// An array with unspecified contents, as `numpy.empty` makes.

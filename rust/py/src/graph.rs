@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::{Object, format_named, show_dims};
-use crate::array::{HostArray, from_numpy_dtype, to_numpy_dtype};
+use crate::array::{HostArray, from_numpy_dtype, frozen_bytes, to_numpy_dtype};
 use crate::custom::Hooks;
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -38,6 +38,9 @@ fn own_copy(value: &Object) -> Result<(TensorDesc, Arc<HostBuffer>)> {
         ensure!(desc.format() == Format::ND, "given {desc}, expected a tensor in ND");
     }
     let array = HostArray::read(value, None)?;
+    if let Some(bytes) = frozen_bytes(value, &array) {
+        return Ok((array.desc, bytes));
+    }
     Ok((array.desc, Arc::new(value.py().detach(|| HostBuffer::copy_of(array.bytes()))?)))
 }
 

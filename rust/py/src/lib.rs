@@ -31,6 +31,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         analysis::Comparison,
+        array::frozen,
         custom::{Binary, stored_shape},
         device::{drain, inspect_npu},
         direct::Callable,

@@ -26,6 +26,6 @@ def read_model(model: str | PathLike[str] | ModelProto) -> tuple[Graph, set[Path
     """As `from_onnx`, with the model's files of external data."""
     if find_spec("onnx") is None:
         raise Error("ONNX models need the onnx package: pip install 'ascend-runner[onnx]'")
-    from .importer import import_model
+    from .loading import import_model
 
     return import_model(model)

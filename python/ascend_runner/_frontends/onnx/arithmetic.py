@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from ... import ops
 from ..._arrays import is_float
 from ..._graph.value import Value
-from ..._native import Error, UnsupportedError
+from ..._native import Error
 from ...ops._operands import apply
-from ..values import Constant, as_type, lengths, widened
-from .converters import CONVERTERS, converts, dtype_of
+from .. import host
+from ..values import Constant, as_type, widened
+from . import narrow
+from .converters import CONVERTERS, choice, converts, dtype_of, type_of
 
 
 def _formula(name: str) -> Callable[[Value], Value]:
@@ -36,6 +39,7 @@ def _selu(
     return apply("Elu", x, alpha=alpha, scale=gamma, width=1)
 
 
+_FORMULAS = "Tan Log1p Expm1 Softplus Softsign Mish Asin Acos Sinh Cosh Asinh Acosh Atanh"
 _SAME: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute, "Neg": ops.negative, "Sign": ops.sign, "Floor": ops.floor,
     "Ceil": ops.ceil, "Round": ops.rint, "Sqrt": ops.sqrt, "Exp": ops.exp, "Log": ops.log,
@@ -44,7 +48,8 @@ _SAME: dict[str, Callable[..., Value]] = {
     "Not": ops.logical_not, "And": ops.logical_and, "Or": ops.logical_or, "Xor": ops.logical_xor,
     "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "MatMul": ops.matmul,
     "Equal": ops.equal, "Less": ops.less, "LessOrEqual": ops.less_equal, "Greater": ops.greater,
-    "GreaterOrEqual": ops.greater_equal, "Where": ops.where,
+    "GreaterOrEqual": ops.greater_equal, "Where": ops.where, "BitwiseNot": ops.invert,
+    "BitwiseAnd": ops.bitwise_and, "BitwiseOr": ops.bitwise_or, "BitwiseXor": ops.bitwise_xor,
 }  # fmt: skip
 CONVERTERS.update(
     _SAME,
@@ -52,18 +57,56 @@ CONVERTERS.update(
     Max=_variadic(ops.maximum),
     Min=_variadic(ops.minimum),
     Mean=lambda *xs: as_type(reduce(ops.add, map(widened, xs)) / len(xs), xs[0].dtype),
-    **{x: _formula(x.lower()) for x in ("Tan", "Log1p", "Expm1", "Softplus", "Softsign", "Mish")},
+    **{x: _formula(x.lower()) for x in _FORMULAS.split()},
+    Atan=lambda x: apply("Unary", x, function="atan"),
+    HardSigmoid=lambda x, *, alpha=0.2, beta=0.5: apply(
+        "HardSigmoid", x, alpha=alpha, beta=beta, is_swish=False
+    ),
+    HardSwish=lambda x: apply("HardSigmoid", x, alpha=1 / 6, beta=0.5, is_swish=True),
+    Einsum=lambda *xs, equation: ops.einsum(equation, *xs),
+    Det=lambda x: host.DETERMINANT(x),
     Elu=lambda x, *, alpha=1.0: apply("Elu", x, alpha=alpha, scale=1, width=1),
     Celu=lambda x, *, alpha=1.0: apply("Elu", x, alpha=alpha, scale=1, width=alpha),
     Selu=_selu,
     PRelu=lambda x, slope: ops.where(x < 0, x * slope, x),
     LeakyRelu=lambda x, *, alpha=0.01: apply("LeakyRelu", x, alpha=alpha),
-    Clip=lambda x, low=None, high=None: ops.clip(x, *map(_scalar, (low, high))),
     Gelu=lambda x, *, approximate="none": ops.gelu(x, approximate),
-    # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
-    Cast=lambda x, *, to, saturate=1, round_mode="up": as_type(x, dtype_of(to)),
-    CastLike=lambda x, like, *, saturate=1, round_mode="up": as_type(x, like.dtype),
+    # `round_mode` concerns only FLOAT8E8M0, to which nothing is rounded.
+    Cast=lambda x, *, to, saturate=1, round_mode="up": narrow.cast(x, to, saturate),
+    CastLike=lambda x, y, *, saturate=1, round_mode="up": narrow.cast(x, type_of(y), saturate),
 )
+
+
+@converts("Clip")
+def _clip(
+    x: Value,
+    low: Value | None = None,
+    high: Value | None = None,
+    *,
+    min: float | None = None,
+    max: float | None = None,
+) -> Value:
+    return ops.clip(x, min if low is None else _scalar(low), max if high is None else _scalar(high))
+
+
+@converts("BitCast")
+def _bit_cast(x: Value, *, to: int) -> Any:
+    if dtype_of(to).itemsize != dtype_of(type_of(x)).itemsize:
+        raise Error(f"given {x.dtype} and {dtype_of(to)}, expected types of one size")
+    return host.BIT_CAST(x, dtype=dtype_of(to).name)
+
+
+@converts("BitShift")
+def _shift(x: Value, amount: Value, *, direction: str) -> Value:
+    bits, is_signed = 8 * x.dtype.itemsize, x.dtype.kind == "i"
+    powers = np.left_shift(np.ones((), x.dtype), np.arange(bits, dtype=x.dtype))
+    fits = (amount >= 0) & (amount < bits)
+    if choice("direction", direction, "LEFT", "RIGHT") == "LEFT":
+        return ops.where(fits, x * ops.take(powers, ops.where(fits, amount, 0)), 0)
+    # The highest power is negative in a signed type, and that shift leaves only the sign.
+    fits = fits & (amount < bits - is_signed)
+    sign = -as_type(x < 0, x.dtype) if is_signed else 0
+    return ops.where(fits, x // ops.take(powers, ops.where(fits, amount, 0)), sign)
 
 
 def _rounded_away(x: Value, y: Value, remainder: Value) -> Value:
@@ -121,7 +164,7 @@ def _is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 @converts("Gemm")
-def _gemm(
+def gemm(
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -141,20 +184,3 @@ def _gemm(
     if c is not None and beta != 0:
         y = y + (c if beta == 1 else c * beta)
     return as_type(y, dtype)
-
-
-@converts("Dropout")
-def _dropout(
-    x: Value,
-    rate: Value | None = None,
-    training: Value | None = None,
-    *,
-    seed: int = 0,
-    ratio: float = 0.5,
-    outputs: int,
-) -> list[Value]:
-    if training is not None and not (isinstance(training, Constant) and not training.array):
-        raise UnsupportedError("training mode")
-    if outputs == 1:
-        return [x]
-    return [x, ops.broadcast_to(Constant(x.graph, np.array(True)), lengths(x))]

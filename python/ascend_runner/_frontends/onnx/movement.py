@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ..._arrays import Array, is_float
+from ..._arrays import is_float
 from ..._graph.value import Value
 from ..._native import Error, UnsupportedError
 from ...ops._late import Length, apply_late, has_values, static_length, unknown
@@ -20,6 +20,8 @@ from ..values import (
     along,
     as_type,
     axes_of,
+    channelwise,
+    fixed_lengths,
     flattened,
     larger,
     lengths,
@@ -29,7 +31,10 @@ from ..values import (
     product,
     widened,
 )
-from .converters import CONVERTERS, converts, dtype_of
+from . import converters
+from .converters import CONVERTERS, choice, converts, dtype_of
+
+Ints = list[int] | None
 
 _FAR = int(np.iinfo(np.int64).max)
 
@@ -72,22 +77,22 @@ CONVERTERS.update(
 
 @converts("Squeeze")
 def _squeeze(x: Value, given: Value | None = None, *, axes: list[int] | None = None) -> Value:
-    if given is None and axes is None and not _is_static(x):
-        raise UnsupportedError("a dynamic shape without axes, which leaves the rank unknown")
+    if given is None and axes is None:
+        fixed_lengths(x)
     return ops.squeeze(x, axes if given is None else axes_of(given))
 
 
 @converts("Constant")
 def _constant(
     *,
-    value: Array | None = None,
+    value: Value | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
-) -> Array:
+) -> Any:
     floats, ints = [value_float, value_floats], [value_int, value_ints]
-    given = [np.asarray(x, "float32") for x in floats if x is not None]
+    given: list[Any] = [np.asarray(x, "float32") for x in floats if x is not None]
     given += [np.asarray(x, "int64") for x in ints if x is not None]
     given += [] if value is None else [value]
     if len(given) != 1:
@@ -96,8 +101,8 @@ def _constant(
 
 
 @converts("ConstantOfShape")
-def _constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
-    fill = np.zeros((), "float32") if value is None else value.reshape(())
+def _constant_of_shape(shape: Value, *, value: Constant | None = None) -> Value:
+    fill = np.zeros((), "float32") if value is None else value.array.reshape(())
     return ops.broadcast_to(Constant(shape.graph, fill), axes_of(shape))
 
 
@@ -152,8 +157,9 @@ def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 @converts("Expand")
 def _expand(x: Value, shape: Value) -> Value:
+    given = axes_of(shape)
     dims = unknown(x, max(static_length(shape) - x.ndim, 0))
-    return apply_late("BroadcastTo", x, dims, shape=axes_of(shape), both_ways=True)[0]
+    return apply_late("BroadcastTo", x, dims, shape=given, both_ways=True)[0]
 
 
 @converts("Tile")
@@ -166,11 +172,12 @@ def _tile(x: Value, repeats: Value) -> Value:
 
 @converts("Slice")
 def _slice(
-    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+    x: Value, *inputs: Value | None, starts: Ints = None, ends: Ints = None, axes: Ints = None
 ) -> Value:
-    firsts = numbers(starts)
-    chosen: list[Any] = list(range(len(firsts))) if axes is None else numbers(axes)
-    given = firsts, numbers(ends), [1] * len(firsts) if steps is None else numbers(steps)
+    lists = [y if y is None else numbers(y) for y in inputs] or [starts, ends, axes]
+    firsts, lasts, chosen, steps = converters.first(4, lists)
+    chosen = list(range(len(firsts))) if chosen is None else chosen
+    given = firsts, lasts, [1] * len(firsts) if steps is None else steps
     bounds = [_for_each_axis(x.ndim, chosen, *p) for p in zip(given, (0, _FAR, 1), strict=True)]
     key = []
     for axis, (start, stop, step) in enumerate(zip(*bounds, strict=True)):
@@ -208,22 +215,24 @@ def _split(
 @converts("Pad")
 def _pad(
     x: Value,
-    pads: Value,
+    given: Value | None = None,
     fill: Value | None = None,
     axes: Value | None = None,
     *,
     mode: str = "constant",
+    pads: Ints = None,
+    value: float = 0,
 ) -> Value:
     if mode not in ("constant", "edge", "wrap", "reflect"):
         raise UnsupportedError(f"mode={mode!r}")
     chosen: list[Any] = list(range(x.ndim)) if axes is None else numbers(axes)
-    amounts = numbers(pads)
+    amounts: list[Any] = (pads or []) if given is None else numbers(given)
     halves = amounts[: len(chosen)], amounts[len(chosen) :]
     before, after = (_for_each_axis(x.ndim, chosen, half, 0) for half in halves)
     changes = [has_values(pair) or any(pair) for pair in zip(before, after, strict=True)]
     if not any(changes):
         return x
-    fill = Constant(x.graph, np.zeros((), x.dtype)) if fill is None else fill.reshape(())
+    fill = Constant(x.graph, np.array(value, x.dtype)) if fill is None else fill.reshape(())
     dims = [None if is_changed else dim for dim, is_changed in zip(x.shape, changes, strict=True)]
     inputs = [x, fill] if mode == "constant" else [x]
     return apply_late("Pad", inputs, dims, before=before, after=after, mode=mode)[0]
@@ -251,9 +260,7 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> 
 
 def _as_rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, list[Length]]:
     """`x` as a table, the row that each tuple of `indices` means, and the shape of a row."""
-    depth = indices.shape[-1]
-    if not isinstance(depth, int):
-        raise UnsupportedError("indices whose last axis is dynamic")
+    (depth,) = fixed_lengths(indices, [-1])
     outer, inner = (
         lengths(x, range(batch_dims + depth)),
         lengths(x, range(batch_dims + depth, x.ndim)),
@@ -272,6 +279,7 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.reshape(ops.take(table, row, 0), lengths(row) + inner)
 
 
+@converts("Scatter")
 @converts("ScatterElements")
 def _scatter(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Any = "none"
@@ -291,8 +299,16 @@ def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "n
 
 
 @converts("TopK")
-def _top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
-    return ops.top_k(x, number(k), axis, largest=bool(largest))
+def _top_k(
+    x: Value,
+    given: Value | None = None,
+    *,
+    k: int = 0,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
+) -> Any:
+    return ops.top_k(x, k if given is None else number(given), axis, largest=bool(largest))
 
 
 @converts("NonZero")
@@ -342,3 +358,33 @@ def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     order = [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3]
     moved = ops.transpose(ops.reshape(x, [batch, *split, height, width]), order)
     return ops.reshape(moved, [batch, depth, height * blocksize, width * blocksize])
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(x: Value, counts: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    at, ends = (
+        positions_along(x, time_axis, length_of(x, time_axis)),
+        channelwise(x, counts, batch_axis),
+    )
+    return ops.take_along_axis(
+        x, ops.broadcast_to(ops.where(at < ends, ends - 1 - at, at), lengths(x)), time_axis
+    )
+
+
+@converts("TensorScatter")
+def _tensor_scatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    at = positions_along(update, axis, length_of(update, axis))
+    at = at if starts is None else at + channelwise(update, starts, 0)
+    at = (
+        at % length_of(cache, axis)
+        if choice("mode", mode, "linear", "circular") == "circular"
+        else at
+    )
+    return ops.scatter(cache, ops.broadcast_to(at, lengths(update)), update, axis)

@@ -19,7 +19,7 @@ def _fits_last_axis(x: Value, axis: int, stash_type: int, *weights: Value) -> bo
 
 
 @converts("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -30,7 +30,7 @@ def _layer_norm(
     outputs: int,
 ) -> Any:
     if outputs == 1 and bias is not None and _fits_last_axis(x, axis, stash_type, scale, bias):
-        return ops.layer_norm(x, scale, bias, epsilon)
+        return [ops.layer_norm(x, scale, bias, epsilon)]
     # ONNX's own expansion subtracts squared means, which cancels badly.
     axes = list(range(axis_index(axis, x.ndim), x.ndim))
     normal, *statistics = apply_many(
@@ -46,11 +46,17 @@ def _standardized(x: Value, axes: list[int], epsilon: float) -> Value:
 
 
 @converts("RMSNormalization")
-def _rms_norm(
+@converts("SimplifiedLayerNormalization")
+def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Any:
-    fits = _fits_last_axis(x, axis, stash_type, scale)
-    return ops.rms_norm(x, scale, epsilon) if fits else NotImplemented
+) -> Value:
+    if _fits_last_axis(x, axis, stash_type, scale):
+        return ops.rms_norm(x, scale, epsilon)
+    wide, axes = widened(x), range(axis_index(axis, x.ndim), x.ndim)
+    return (
+        as_type(wide / ops.sqrt(ops.mean(wide * wide, axes, keepdims=True) + epsilon), scale.dtype)
+        * scale
+    )
 
 
 def _per_channel(x: Value, *values: Value) -> list[Value]:
@@ -100,12 +106,27 @@ def _batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
     outputs: int,
-) -> Value:
-    if training_mode or outputs > 1:
-        raise UnsupportedError("training mode")
-    scale, bias, mean, variance = _per_channel(x, *statistics)
-    return as_type((widened(x) - mean) * ops.rsqrt(variance + epsilon) * scale + bias, x.dtype)
+) -> list[Value]:
+    if outputs > 1 and not training_mode:
+        raise UnsupportedError("training mode before opset 14")
+    scale, bias, mean, variance = (
+        _per_channel(x, *statistics) if spatial else map(widened, statistics)
+    )
+    wide, running = widened(x), []
+    if training_mode:
+        axes = [0, *range(2, x.ndim)]
+        mean = ops.mean(wide, axes, keepdims=True)
+        variance = ops.mean(ops.square(wide - mean), axes, keepdims=True)
+        pairs = zip(statistics[2:], (mean, variance), strict=True)
+        running = [
+            as_type(old * momentum + new.reshape(-1) * (1 - momentum), old.dtype)
+            for old, new in pairs
+        ]
+    # As one factor and one shift, which a convolution can take in. PyTorch computes it so too.
+    factor = scale * ops.rsqrt(variance + epsilon)
+    return [as_type(wide * factor + (bias - mean * factor), x.dtype), *running][:outputs]
 
 
 @converts("LpNormalization")

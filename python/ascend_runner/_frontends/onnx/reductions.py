@@ -11,34 +11,40 @@ from ..._graph.value import Value
 from ...ops._late import apply_late, static_length, unknown
 from ...ops._operands import apply
 from ...ops.shapes import length_of
-from ..values import along, as_type, axes_of, flattened, lengths, number, positions_along, widened
+from ..values import (
+    along,
+    as_type,
+    axes_of,
+    contents,
+    flattened,
+    lengths,
+    number,
+    positions_along,
+    widened,
+)
 from .arithmetic import as_float
-from .converters import CONVERTERS, converts
+from .converters import CONVERTERS
 
 
-def _extreme(function: Callable[..., Value], sign: int) -> Callable[..., Value]:
+def _extreme(function: str) -> Callable[..., Value]:
     """ONNX defines the largest and smallest of nothing, and NumPy does not."""
 
     def extreme(x: Value, axes: Any, keepdims: bool) -> Value:
         if x.dtype == BOOL:
-            return (ops.any if sign > 0 else ops.all)(x, axes, keepdims=keepdims)
-        if 0 not in x.shape:
-            return function(x, axes, keepdims=keepdims)
-        limits = (np.inf, -np.inf) if is_float(x.dtype) else _limits(x)
-        return as_type(ops.sum(x, axes, keepdims=keepdims), x.dtype) + limits[sign > 0]
+            return (ops.any if function == "max" else ops.all)(x, axes, keepdims=keepdims)
+        return _reduced("Reduce", x, axes, keepdims, function=function, allows_empty=True)
 
     return extreme
 
 
-def _limits(x: Value) -> tuple[int, int]:
-    return np.iinfo(x.dtype).max, np.iinfo(x.dtype).min
+def _reduced(op: str, x: Value, axes: Any, keepdims: bool, **params: Any) -> Value:
+    is_late = isinstance(axes, Value) and not keepdims
+    dims = unknown(x, -static_length(axes) if is_late else 0)
+    return apply_late(op, x, dims, axis=axes, keepdims=keepdims, **params)[0]
 
 
 def _log_sum_exp(x: Value, axes: Any, keepdims: bool) -> Value:
-    x = x if is_float(x.dtype) else as_float(x)
-    is_late = isinstance(axes, Value) and not keepdims
-    dims = unknown(x, -static_length(axes) if is_late else 0)
-    return apply_late("LogSumExp", x, dims, axis=axes, keepdims=keepdims)[0]
+    return _reduced("LogSumExp", x if is_float(x.dtype) else as_float(x), axes, keepdims)
 
 
 def _sum_of(before: Callable[[Value], Value], after: Callable[[Value], Value]) -> Any:
@@ -66,8 +72,8 @@ CONVERTERS.update(
     ReduceSum=_reduction(ops.sum),
     ReduceProd=_reduction(ops.prod),
     ReduceMean=_reduction(ops.mean),
-    ReduceMax=_reduction(_extreme(ops.max, 1)),
-    ReduceMin=_reduction(_extreme(ops.min, -1)),
+    ReduceMax=_reduction(_extreme("max")),
+    ReduceMin=_reduction(_extreme("min")),
     ReduceL1=_reduction(_sum_of(ops.absolute, lambda total: total)),
     ReduceL2=_reduction(_sum_of(lambda x: ops.square(as_float(x)), ops.sqrt)),
     ReduceSumSquare=_reduction(_sum_of(lambda x: x * x, lambda total: total)),
@@ -113,21 +119,22 @@ CONVERTERS.update(
 )
 
 
-def _accumulated(x: Value, axis: int, exclusive: int, reverse: int) -> Value:
-    backwards = slice(None, None, -1)
-    total = as_type(ops.cumsum(along(x, axis, backwards) if reverse else x, axis), x.dtype)
-    if exclusive:
-        # Shifted, because subtracting each element again would lose small sums and infinities.
-        zeros = ops.where(False, along(x, axis, slice(1)), np.zeros((), x.dtype))
-        total = along(ops.concatenate([zeros, total], axis), axis, slice(-1))
-    return along(total, axis, backwards) if reverse else total
+def _running(function: Callable[[Value, Any], Value], start: int) -> Callable[..., Value]:
+    def convert(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        if not exclusive and not reverse and not start:
+            return as_type(function(x, number(axis)), x.dtype)
+        at, backwards = contents(axis, "an axis").item(), slice(None, None, -1)
+        total = as_type(function(along(x, at, backwards) if reverse else x, at), x.dtype)
+        if exclusive:
+            # Shifted, because taking each element out again would lose small sums and infinities.
+            first = ops.where(False, along(x, at, slice(1)), np.array(start, x.dtype))
+            total = along(ops.concatenate([first, total], at), at, slice(-1))
+        return along(total, at, backwards) if reverse else total
+
+    return convert
 
 
-@converts("CumSum")
-def _cumsum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    chosen = number(axis)
-    if not isinstance(chosen, Value):
-        return _accumulated(x, chosen, exclusive, reverse)
-    if not exclusive and not reverse:
-        return as_type(ops.cumsum(x, chosen), x.dtype)
-    return ops.stack([_accumulated(x, at, exclusive, reverse) for at in range(x.ndim)])[chosen]
+CONVERTERS.update(
+    CumSum=_running(ops.cumsum, 0),
+    CumProd=_running(lambda x, axis: apply("CumProd", x, axis=axis), 1),
+)

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,12 @@ from ..._arrays import Array, as_dtype, is_float
 from ..._dumps.binfile import StoredTensor
 from ..expected import NotCovered, Part, Reading, size, wide
 from ..pointwise import activation_slack, logistic
+from ..sampling import apart, each_float, numbered, sampled
 from ..tiles import Box, tile_of
 from .call import Call
 from .functions import STABLE_BACKWARD, family_of
 from .running import Function
 
-_SAMPLES = 4
-_DEVIATIONS = 3
 _HF32_EPS = 2.0**-10
 _NEAR_ONE: tuple[str, ...] = ("log", "log10", "log2", "sin", "cos", "tanh", "erf", "acos")
 _NEAR_ONE += ("elu", "celu", "selu", "softplus", "mish", "logsigmoid")
@@ -26,19 +24,6 @@ _NEAR_ONE += ("elu", "celu", "selu", "softplus", "mish", "logsigmoid")
 _IN_OWN_DTYPE = ("index_add", "scatter_add", "cumsum", "einsum")
 """A kernel may round each partial result of these."""
 _BIASES = {"addmm": (0, "input"), "baddbmm": (0, "input")}
-
-
-def _floats(arrays: Sequence[Array], change: Callable[[Array], Array]) -> list[Array]:
-    return [change(x) if is_float(x.dtype) else x for x in arrays]
-
-
-def _reading(parts: Sequence[Part]) -> Reading:
-    numbered = [replace(part, output=at) for at, part in enumerate(parts)]
-    return Reading([part.value.shape for part in parts], numbered)
-
-
-def _apart(a: Array, b: Array) -> Any:
-    return np.nan_to_num(abs(a - b), nan=0, posinf=np.inf)
 
 
 def _exact(op: Call, _: str) -> Reading:
@@ -52,7 +37,7 @@ def _choice(op: Call, name: str) -> Reading:
     results, x = function(function.arrays), function.arrays[0]
     parts = [Part.whole(result) for result in results]
     if len(results) == 1 and not name.startswith("arg"):
-        return _reading(parts)
+        return numbered(parts)
     if op.kwargs.get("sorted", name != "topk" or len(op.args) < 5 or op.args[4]) is False:
         raise NotCovered(f"{op.type} with sorted=False is not covered")
     given = op.args[1 + (name == "topk") :][:1]
@@ -70,13 +55,13 @@ def _choice(op: Call, name: str) -> Reading:
         is_inside = (own >= 0) & (own < x.shape[axis])
         return ((picks[0] == picks[1]) & is_inside & are_distinct).reshape(actual.shape)
 
-    return _reading([*parts[:-1], Part.whole(results[-1], also=picks_the_same)])
+    return numbered([*parts[:-1], Part.whole(results[-1], also=picks_the_same)])
 
 
 def _widened(arrays: Sequence[Array]) -> list[Array]:
     """With no float among them, PyTorch would compute in float32."""
     has_floats = any(is_float(x.dtype) for x in arrays)
-    return _floats(arrays, wide) if has_floats else list(map(wide, arrays))
+    return each_float(arrays, wide) if has_floats else list(map(wide, arrays))
 
 
 def _pointwise(op: Call, name: str) -> Reading:
@@ -84,7 +69,7 @@ def _pointwise(op: Call, name: str) -> Reading:
     function = Function(op, is_wide=True)
     if not function.arrays:
         (y,) = function([])
-        return _reading([Part.whole(y, 1, lambda: op.eps * abs(y).max())])
+        return numbered([Part.whole(y, 1, lambda: op.eps * abs(y).max())])
     step = 4 * op.fine if family_of(name) == "elementary" else op.eps / 2
 
     def part(box: Box) -> Part:
@@ -92,7 +77,7 @@ def _pointwise(op: Call, name: str) -> Reading:
         (y,) = function(arrays)
 
         def moved(at: int, by: float) -> Any:
-            return _apart(function([*arrays[:at], arrays[at] * (1 + by), *arrays[at + 1 :]])[0], y)
+            return apart(function([*arrays[:at], arrays[at] * (1 + by), *arrays[at + 1 :]])[0], y)
 
         def slack() -> Any:
             if name in ("gelu", "silu"):
@@ -130,17 +115,19 @@ def _sum(op: Call, name: str) -> Reading:
     """It is linear in each operand, so the same call on their sizes gives its terms' sizes."""
     function, dtype = Function(op, is_wide=True), as_dtype(op.output().dtype)
     arrays = (
-        _floats(function.arrays, lambda x: x.astype(dtype)) if op.is_autocast else function.arrays
+        each_float(function.arrays, lambda x: x.astype(dtype))
+        if op.is_autocast
+        else function.arrays
     )
     (y,) = function(arrays := _widened(arrays))
-    terms = functools.cache(lambda: abs(function(_floats(arrays, np.abs))[0]))
+    terms = functools.cache(lambda: abs(function(each_float(arrays, np.abs))[0]))
 
     @functools.cache
     def slack() -> Any:
         if "mean" in name or "avg" in name:
             count = max(arrays[0].size // max(y.size, 1), 1)
         else:
-            count = int(abs(function(_floats(arrays, np.ones_like))[0]).max(initial=1))
+            count = int(abs(function(each_float(arrays, np.ones_like))[0]).max(initial=1))
         total, bias = op.summing(count, terms(), abs(y)), _bias(op, name)
         if name in _IN_OWN_DTYPE and (name != "einsum" or len(arrays) > 2):
             total = total + op.eps / 2 * math.sqrt(count) * terms()
@@ -150,45 +137,12 @@ def _sum(op: Call, name: str) -> Reading:
     if name.startswith("conv") and dtype == np.float32:
         part.widest_slack = lambda: slack() + _HF32_EPS * terms()
         part.carelessness = "computes in HF32, as torch_npu's convolutions do by default"
-    return _reading([part])
+    return numbered([part])
 
 
-def _sampled(op: Call, name: str) -> Reading:
-    """What rounding all operands at random does, which covers a kernel's own roundings."""
+def _sampled(op: Call, _: str) -> Reading:
     function = Function(op, is_wide=True)
-    arrays = _widened(function.arrays)
-    results, rng = function(arrays), np.random.default_rng(0)
-    count = max(x.size for x in arrays)
-    step = op.eps / 2 + 4 * op.fine
-
-    @functools.cache
-    def variances() -> list[Array]:
-        def moved(x: Array) -> Array:
-            return np.asarray(x * (1 + step * rng.choice([-1.0, 1.0], x.shape)))
-
-        totals = [np.zeros(y.shape) for y in results]
-        for _ in range(_SAMPLES):
-            for total, y, other in zip(
-                totals, results, function(_floats(arrays, moved)), strict=True
-            ):
-                total += np.square(_apart(wide(other), y)) / _SAMPLES
-        return totals
-
-    def part(at: int, y: Array) -> Part:
-        def slack() -> Any:
-            # Few samples may all miss an element, so it gets at least its row's share.
-            rows = [
-                np.atleast_1d(x)
-                for x in (variances()[at], np.square(np.nan_to_num(y, posinf=0, neginf=0)))
-            ]
-            spread, typical = (
-                np.sqrt(np.maximum(x, x.mean(-1, keepdims=True))).reshape(y.shape) for x in rows
-            )
-            return _DEVIATIONS * spread + op.summing(count, typical, 0)
-
-        return Part.whole(y, 2, slack) if is_float(y.dtype) and y.size else Part.whole(y)
-
-    return _reading([part(at, y) for at, y in enumerate(results)])
+    return sampled(op, function, _widened(function.arrays))
 
 
 def _backward(op: Call, name: str) -> Reading:

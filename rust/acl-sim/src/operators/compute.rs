@@ -41,6 +41,7 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
                 reduced_axes(operator, operands).iter().map(|&axis| axis_of(axis, x)).collect();
             along(operator, x, &axes, out)?;
         }
+        Convolution | MaxPool | AvgPool2d => super::window::compute(operator, &tensors, operands),
         RmsNorm | LayerNorm => normalize(operator, &tensors, operands),
         RotaryPositionEmbedding => {
             let (xs, cos, sin, size) =
@@ -152,6 +153,7 @@ fn unary(operator: Operator, x: Number, operands: &Operands) -> Number {
         (Log, _) => v.ln(),
         (Sin, _) => v.sin(),
         (Cos, _) => v.cos(),
+        (Atan, _) => v.atan(),
         (Tanh, _) => v.tanh(),
         (Erf, _) => libm::erf(v),
         (Sigmoid, _) => 1.0 / (1.0 + (-v).exp()),
@@ -185,6 +187,9 @@ fn binary(operator: Operator, x: Number, y: Number, alpha: Number) -> Outcome<Nu
         (Add, Int(x), Int(y)) => Int(x.wrapping_add(y * alpha.int())),
         (Sub, Int(x), Int(y)) => Int(x.wrapping_sub(y * alpha.int())),
         (Mul, Int(x), Int(y)) => Int(x.wrapping_mul(y)),
+        (BitwiseAndTensor, Int(x), Int(y)) => Int(x & y),
+        (BitwiseOrTensor, Int(x), Int(y)) => Int(x | y),
+        (BitwiseXorTensor, Int(x), Int(y)) => Int(x ^ y),
         (RemainderTensorTensor, Int(_), Int(0)) => x,
         (FloorDivide, Int(_), Int(0)) => return Err(undefined("an integer is divided by 0")),
         (FloorDivide, Int(x), Int(y)) => Int((x * y.signum()).div_euclid(y.abs())),

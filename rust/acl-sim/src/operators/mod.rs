@@ -3,6 +3,7 @@
 mod compute;
 mod rules;
 mod view;
+mod window;
 
 pub use compute::compute;
 pub use rules::check;

@@ -7,7 +7,7 @@ use ar_acl_sys::Operator::{self, *};
 use super::Kind::{self, *};
 use super::{Number, Operands, View, axis_of, reduced_axes};
 
-type Checked<T = ()> = Result<T, String>;
+pub type Checked<T = ()> = Result<T, String>;
 
 const NARROW_FLOATS: &[Kind] = &[F16, BF16, F32];
 const FLOATS: &[Kind] = &[F16, BF16, F32, F64];
@@ -23,6 +23,10 @@ fn data_kinds(operator: Operator) -> &'static [Kind] {
             NARROW_FLOATS
         }
         Sqrt | Rsqrt | Exp | Log | Sin | Cos | Sigmoid | Softmax | Ceil | Div | Mean => FLOATS,
+        Convolution | AvgPool2d => NARROW_FLOATS,
+        MaxPool => &[F16, F32],
+        Atan => FLOATS,
+        BitwiseAndTensor | BitwiseOrTensor | BitwiseXorTensor => &[I8, U8, I16, I32, I64],
         Erf => &[F16, F32, F64],
         Relu => &[F16, BF16, F32, I8, I32, I64],
         InplaceMaskedFillScalar => &[F16, BF16, F32, I8, I32, I64, Bool],
@@ -37,13 +41,13 @@ fn ranks(operator: Operator) -> std::ops::RangeInclusive<usize> {
     match operator {
         Matmul => 1..=6,
         Addmm => 1..=2,
-        RotaryPositionEmbedding => 4..=4,
+        RotaryPositionEmbedding | MaxPool | AvgPool2d => 4..=4,
         Log | Clamp | LayerNorm | RmsNorm | GatherV2 | InplaceCopy | Flip | Topk => 1..=8,
         _ => 0..=8,
     }
 }
 
-fn require(holds: bool, reason: impl FnOnce() -> String) -> Checked {
+pub fn require(holds: bool, reason: impl FnOnce() -> String) -> Checked {
     if holds { Ok(()) } else { Err(reason()) }
 }
 
@@ -53,7 +57,7 @@ fn has_kind(view: &View, allowed: &[Kind]) -> Checked {
     })
 }
 
-fn has_dims(view: &View, dims: &[usize]) -> Checked {
+pub fn has_dims(view: &View, dims: &[usize]) -> Checked {
     require(view.dims == dims, || format!("shape {:?} should be {dims:?}", view.dims))
 }
 
@@ -151,6 +155,7 @@ fn check_shapes(operator: Operator, operands: &Operands) -> Checked {
             };
             has_dims(out, &x.dims.iter().enumerate().filter_map(kept).collect::<Vec<_>>())
         }
+        Convolution | MaxPool | AvgPool2d => super::window::check(operator, operands),
         Softmax => checked_axes(ints, x).and(has_dims(out, &x.dims)),
         Cumsum => checked_axes(&ints[..1], x).and(has_dims(out, &x.dims)),
         Topk => {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ar_acl_sys::{Operator, ParamKind, aclrtMemcpyKind};
+use ar_acl_sys::{ACLNN_ERR_PARAM_INVALID, Operator, ParamKind, aclrtMemcpyKind};
 use ar_core::device::{Lowering, Operand, TaskSpec};
 use ar_core::{DType, Error, Op, Result, TensorDesc};
 use smallvec::{SmallVec, smallvec};
@@ -12,7 +12,7 @@ use super::kernel::{Check, NpuKernel};
 use super::view::Strided;
 use crate::acl::call::{Call, Param, Scalar};
 use crate::acl::context::Current;
-use crate::acl::status::AclResult;
+use crate::acl::status::{AclResult, Status};
 
 /// A scalar for tensors of `dtype`. aclnn refuses a float beside integers.
 pub(super) fn scalar(dtype: DType, value: i64) -> Scalar {
@@ -89,7 +89,23 @@ impl<'a> Builder<'a> {
         Ok(Strided::whole(operand, dtype, dims))
     }
 
-    pub fn call(&mut self, Request { operator, params }: Request) -> Result<()> {
+    pub fn call(&mut self, request: Request) -> Result<()> {
+        self.plan(request, Error::from)
+    }
+
+    /// For an operator that has an expansion: parameters that this chip refuses are unsupported.
+    pub fn call_if_taken(&mut self, request: Request) -> Result<()> {
+        self.plan(request, |status| match status.is_one_of(&[ACLNN_ERR_PARAM_INVALID]) {
+            true => Error::unsupported(status),
+            false => status.into(),
+        })
+    }
+
+    fn plan(
+        &mut self,
+        Request { operator, params }: Request,
+        failure: fn(Status) -> Error,
+    ) -> Result<()> {
         let name = operator.name();
         let phases = self.cx.context.library.phases(operator);
         let phases =
@@ -122,7 +138,7 @@ impl<'a> Builder<'a> {
             phases,
             params: params.into_iter().zip(operator.params()).map(placed).collect(),
         };
-        let scratch = workspace_size(self.cx, &call)?;
+        let scratch = workspace_size(self.cx, &call).map_err(failure)?;
         self.push(&name["aclnn".len()..], inputs, outputs, scratch, NpuKernel::Call(call));
         Ok(())
     }

@@ -6,13 +6,9 @@ use super::aclnn;
 use super::builder::{Builder, working_type};
 use super::view::Strided;
 
-fn is_unsigned(dtype: DType) -> bool {
-    matches!(dtype, DType::U8 | DType::U16 | DType::U32 | DType::U64)
-}
-
 pub(super) fn unary(b: &mut Builder, function: UnaryFn, x: Strided, out: Strided) -> Result<()> {
     let operator = match function {
-        UnaryFn::Absolute | UnaryFn::Relu if is_unsigned(x.dtype) => return b.copy(out, x),
+        UnaryFn::Absolute | UnaryFn::Relu if x.dtype.is_unsigned() => return b.copy(out, x),
         UnaryFn::Negative if !Operator::Neg.takes_dtype(x.dtype) => {
             let zero = b.constant(x.dtype, 0)?;
             return b.pair_into(Operator::Sub, zero.signed(), x.signed(), out.signed());
@@ -38,6 +34,7 @@ pub(super) fn unary(b: &mut Builder, function: UnaryFn, x: Strided, out: Strided
         UnaryFn::Log => Operator::Log,
         UnaryFn::Sin => Operator::Sin,
         UnaryFn::Cos => Operator::Cos,
+        UnaryFn::Atan => Operator::Atan,
         UnaryFn::Tanh => Operator::Tanh,
         UnaryFn::Erf => Operator::Erf,
         UnaryFn::Sigmoid => Operator::Sigmoid,
@@ -50,7 +47,7 @@ pub(super) fn unary(b: &mut Builder, function: UnaryFn, x: Strided, out: Strided
 
 /// aclnnSign lacks the small integers, and does not say what NaN gives.
 fn sign(b: &mut Builder, x: Strided, out: Strided) -> Result<()> {
-    if is_unsigned(x.dtype) {
+    if x.dtype.is_unsigned() {
         let nonzero = b.cast(x.signed(), DType::Bool)?;
         return b.cast_into(out.signed(), nonzero);
     } else if x.dtype.is_integer() {
@@ -74,7 +71,7 @@ pub(super) fn binary(
 ) -> Result<()> {
     let (operator, ignores_sign) = match function {
         BinaryFn::FloorDivide | BinaryFn::Remainder => return floor_divide(b, function, x, y, out),
-        BinaryFn::Power if !is_unsigned(x.dtype) && x.dtype.is_integer() => {
+        BinaryFn::Power if !x.dtype.is_unsigned() && x.dtype.is_integer() => {
             // The host reports a negative exponent. The kernel must not be given one.
             let zero = b.constant(y.dtype, 0)?;
             let y = b.pair(Operator::Maximum, y, zero, y.dtype, &y.dims)?;
@@ -85,6 +82,9 @@ pub(super) fn binary(
         BinaryFn::Multiply => (Operator::Mul, true),
         BinaryFn::Equal => (Operator::EqTensor, true),
         BinaryFn::NotEqual => (Operator::NeTensor, true),
+        BinaryFn::BitwiseAnd => (Operator::BitwiseAndTensor, true),
+        BinaryFn::BitwiseOr => (Operator::BitwiseOrTensor, true),
+        BinaryFn::BitwiseXor => (Operator::BitwiseXorTensor, true),
         BinaryFn::Divide => (Operator::Div, false),
         BinaryFn::Power => (Operator::PowTensorTensor, false),
         BinaryFn::Maximum => (Operator::Maximum, false),

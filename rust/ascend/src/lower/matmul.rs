@@ -9,7 +9,7 @@ use super::view::Strided;
 const MAX_RANK: usize = 6;
 
 /// `cubeMathType` 0. The other values let float32 drop to HF32 or float16.
-const KEEP_DTYPE: i8 = 0;
+pub(super) const KEEP_DTYPE: i8 = 0;
 
 pub(super) fn product(b: &mut Builder, x: Strided, y: Strided, out: Strided) -> Result<()> {
     b.call(aclnn::Matmul(x, y, out, KEEP_DTYPE))

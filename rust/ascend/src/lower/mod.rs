@@ -15,12 +15,13 @@ mod movement;
 mod ordering;
 mod reduction;
 mod view;
+mod window;
 
 pub(crate) use kernel::NpuKernel;
 
 use ar_acl_sys::{Library, Operator};
 use ar_core::device::{Lowering, Operand};
-use ar_core::op::{Collect, Unary, UnaryFn};
+use ar_core::op::{Collect, PoolFn, Unary, UnaryFn};
 use ar_core::{DType, Op, Result, Signature, TensorDesc};
 
 use crate::acl::call::{Call, Param};
@@ -33,6 +34,10 @@ pub(crate) fn supports(library: &Library, op: &Op, inputs: &[Signature]) -> bool
     let operator = match op {
         Op::Rope(_) => return attention::has_rope(library, inputs),
         Op::MatMul(_) if inputs.len() == 3 => Operator::Addmm,
+        Op::Conv(params) if params.epilogue.is_empty() => Operator::Convolution,
+        Op::ConvTranspose(_) => Operator::Convolution,
+        Op::Pool(params) if params.function != PoolFn::Max => Operator::AvgPool2d,
+        Op::Pool(params) if !params.has_indices => Operator::MaxPool,
         Op::RmsNorm(_) => Operator::RmsNorm,
         Op::LayerNorm(_) => Operator::LayerNorm,
         Op::Unary(Unary { function: UnaryFn::Gelu | UnaryFn::GeluTanh }) => Operator::GeluV2,
@@ -80,6 +85,9 @@ pub(crate) fn lower(
         }
         Op::Fill(fill) => b.fill(out, fill.value as i64),
         Op::MatMul(params) => matmul::matmul(b, params, &xs, out),
+        Op::Conv(params) => window::convolution(b, params, &xs, out),
+        Op::ConvTranspose(params) => window::transposed(b, params, &xs, out),
+        Op::Pool(params) => window::pool(b, params, x, out),
         Op::Reduce(params) => reduction::reduce(b, params, x, out),
         Op::ArgReduce(params) => reduction::position(b, params, x, out),
         Op::Softmax(params) => reduction::softmax(b, params, x, out),

@@ -14,6 +14,7 @@ pub(super) struct Strided {
     offset: usize,
     /// The elements of the whole operand.
     storage: usize,
+    format: Format,
 }
 
 fn row_major(dims: &[usize]) -> Shape {
@@ -23,7 +24,15 @@ fn row_major(dims: &[usize]) -> Shape {
 impl Strided {
     pub fn whole(operand: Operand, dtype: DType, dims: &[usize]) -> Self {
         let (strides, storage) = (row_major(dims), dims.iter().product());
-        Self { operand, dtype, dims: dims.iter().copied().collect(), strides, offset: 0, storage }
+        Self {
+            operand,
+            dtype,
+            dims: dims.iter().copied().collect(),
+            strides,
+            offset: 0,
+            storage,
+            format: Format::ND,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -102,6 +111,11 @@ impl Strided {
         })
     }
 
+    /// The same bytes, labelled as channels and then positions. Convolution refuses ND.
+    pub fn channels_first(self) -> Self {
+        Self { format: [Format::NCL, Format::NCHW, Format::NCDHW][self.dims.len() - 3], ..self }
+    }
+
     pub fn in_slot(self, slot: usize) -> View {
         // Many operators need at least one axis.
         let Self { dtype, dims, strides, offset, storage, .. } =
@@ -110,7 +124,7 @@ impl Strided {
         View {
             slot,
             dtype,
-            format: Format::ND,
+            format: self.format,
             dims,
             strides,
             offset,

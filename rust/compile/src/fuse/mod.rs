@@ -2,6 +2,7 @@
 
 mod activations;
 mod attention;
+mod convolutions;
 mod norms;
 mod products;
 mod rule;
@@ -20,6 +21,11 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         activations::gelu(),
         activations::gelu_tanh(),
         activations::silu(),
+        convolutions::hard_swish(),
+        convolutions::scale(),
+        convolutions::shift(),
+        convolutions::residual(),
+        convolutions::activation(),
         attention::rope(),
         attention::attention(),
         activations::gated(),

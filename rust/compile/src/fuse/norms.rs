@@ -96,7 +96,7 @@ pub(super) fn log_sum_exp() -> Rule {
         near: 3,
         pattern: unary(Log, op!(Reduce, unary(Exp, any("x"))).named("sum")),
         replace: |found| match found.op("sum") {
-            Some(Op::Reduce(Reduce { function: ReduceFn::Sum, axis, keepdims })) => {
+            Some(Op::Reduce(Reduce { function: ReduceFn::Sum, axis, keepdims, .. })) => {
                 let op = LogSumExp { axis: axis.clone(), keepdims: *keepdims };
                 Ok(Fusion { is_more_exact: true, ..Fusion::new(op, [found.value("x").into()]) })
             }

@@ -76,6 +76,19 @@ impl Match<'_> {
             _ => Err("its weight or bias is not one number for each column"),
         }
     }
+
+    /// A constant that has one element for each position along axis 1 of the value named `of`.
+    pub fn per_channel(&self, name: &'static str, of: &'static str) -> Result<Input, Refusal> {
+        let (value, dims) = (self.value(name), self.signature(of).dims);
+        let constant = self.draft.constant(value).map(|x| x.desc);
+        let fits = |desc: &ar_core::TensorDesc| {
+            let along = desc.shape().iter().rev().nth(dims.len() - 2);
+            along == Some(&desc.elements()) && dims[1] == Dim::Known(desc.elements())
+        };
+        let as_vector = constant.filter(fits).map(|desc| desc.elements());
+        require(as_vector.is_some(), "that is not one constant for each channel")?;
+        Ok(Input { value, as_vector })
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -21,6 +21,7 @@ pub enum UnaryFn {
     Log,
     Sin,
     Cos,
+    Atan,
     Tanh,
     Erf,
     Sigmoid,
@@ -51,6 +52,7 @@ impl Operator for Unary {
             UnaryFn::Log => "Log",
             UnaryFn::Sin => "Sin",
             UnaryFn::Cos => "Cos",
+            UnaryFn::Atan => "Atan",
             UnaryFn::Tanh => "Tanh",
             UnaryFn::Erf => "Erf",
             UnaryFn::Sigmoid => "Sigmoid",
@@ -93,6 +95,9 @@ pub enum BinaryFn {
     GreaterEqual,
     LogicalAnd,
     LogicalOr,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
 }
 
 impl BinaryFn {
@@ -128,6 +133,9 @@ impl Operator for Binary {
             BinaryFn::GreaterEqual => "GreaterEqual",
             BinaryFn::LogicalAnd => "LogicalAnd",
             BinaryFn::LogicalOr => "LogicalOr",
+            BinaryFn::BitwiseAnd => "BitwiseAnd",
+            BinaryFn::BitwiseOr => "BitwiseOr",
+            BinaryFn::BitwiseXor => "BitwiseXor",
         }
     }
 
@@ -137,6 +145,9 @@ impl Operator for Binary {
         match self.function {
             BinaryFn::LogicalAnd | BinaryFn::LogicalOr => has_dtype("x", x, DType::Bool)?,
             BinaryFn::Divide => floats("x", x)?,
+            BinaryFn::BitwiseAnd | BinaryFn::BitwiseOr | BinaryFn::BitwiseXor => {
+                ensure!(x.dtype.is_integer(), "x must be an integer, not {}", x.dtype);
+            }
             function if function.compares() => {}
             _ => {
                 ensure!(x.dtype != DType::Bool, "x must be a number, not bool");

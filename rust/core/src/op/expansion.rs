@@ -67,7 +67,7 @@ impl<'a> Operand<'a> for Term<'a> {
 
 impl<'a> Operand<'a> for f64 {
     fn beside(self, other: Term<'a>) -> Term<'a> {
-        other.apply(Fill { dtype: other.dtype(), value: self }, &[])
+        other.number(self)
     }
 }
 
@@ -93,6 +93,15 @@ impl<'a> Term<'a> {
             self.index
         });
         Self { index, ..self }
+    }
+
+    /// One number of this term's type.
+    pub fn number(self, value: f64) -> Self {
+        self.apply(Fill { dtype: self.dtype(), value }, &[])
+    }
+
+    pub fn clamp(self, least: f64, most: f64) -> Self {
+        self.binary(BinaryFn::Maximum, least).binary(BinaryFn::Minimum, most)
     }
 
     pub fn then(self, op: impl Into<Op>) -> Self {
@@ -123,7 +132,7 @@ impl<'a> Term<'a> {
 
     /// The axes stay, with length 1.
     pub fn reduce(self, function: ReduceFn, axis: &Option<Axes>) -> Self {
-        self.then(Reduce { function, axis: axis.clone(), keepdims: true })
+        self.then(Reduce::new(function, axis, true))
     }
 
     pub fn reshape(self, shape: &[usize]) -> Self {

@@ -15,10 +15,7 @@ mod transfer;
 mod view;
 
 pub use attention::{PagedAttention, ReshapeAndCache, Rope};
-pub use composite::{
-    AddNorm, Attention, Elu, Formula, FormulaFn, Gated, Hiding, LeakyRelu, LinearActivation,
-    LogSoftmax, LogSumExp, Pad, PadMode, Rotate, Standardize, Tile, Trilu,
-};
+pub use composite::*;
 pub use custom::{Attributes, Collect, Custom, Definition, intern};
 pub use elementwise::{Binary, BinaryFn, Cast, Fill, Unary, UnaryFn, Where};
 pub use expansion::{Expansion, Step, Term};
@@ -159,7 +156,9 @@ operators! {
         Formula, Elu, LeakyRelu, Gated, LinearActivation, AddNorm,
         Standardize, LogSoftmax, LogSumExp,
         Attention, Rope, Rotate,
-        Pad, Tile, Trilu;
+        Pad, Tile, Trilu,
+        Conv, ConvTranspose, Pool, LocalResponseNorm, Resize, GridSample, HardSigmoid,
+        Recurrent, CumProd, IntegerMatMul;
 }
 
 /// The keys that say which operator this is, as opposed to how it is set.

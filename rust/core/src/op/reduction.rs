@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
 use super::inference::{axes, floats, has_dtype, same};
-use super::{Axes, Inference, Operator, Outputs, axis_index};
+use super::{Axes, Inference, Operator, Outputs, Term, axis_index};
 use crate::{DType, Dim, Dims, Result, Shape, Signature, bail, ensure};
 
 fn reduced_dims(x: &Signature, axes: &[usize], keepdims: bool) -> Dims {
@@ -40,9 +40,16 @@ pub struct Reduce {
     /// `None` reduces every axis.
     pub axis: Option<Axes>,
     pub keepdims: bool,
+    /// Whether the largest of nothing is the type's lowest number, and the smallest its highest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allows_empty: bool,
 }
 
 impl Reduce {
+    pub fn new(function: ReduceFn, axis: &Option<Axes>, keepdims: bool) -> Self {
+        Self { function, axis: axis.clone(), keepdims, allows_empty: false }
+    }
+
     /// The reduced axes, ascending.
     pub fn axes(&self, rank: usize) -> Result<Shape> {
         let mut axes = match &self.axis {
@@ -75,10 +82,22 @@ impl Operator for Reduce {
                 ensure!(x.dtype != DType::Bool, "x must be a number, not bool");
             }
             ReduceFn::Mean => floats("x", x)?,
+            ReduceFn::Max | ReduceFn::Min if self.allows_empty => {}
             ReduceFn::Max | ReduceFn::Min => not_empty(x, &axes)?,
             ReduceFn::Any | ReduceFn::All => has_dtype("x", x, DType::Bool)?,
         }
         Ok(smallvec![x.with_dims(reduced_dims(x, &axes, self.keepdims))])
+    }
+
+    /// Only for an empty input, which no device's kernel takes.
+    fn expand<'a>(&self, inputs: &[Term<'a>]) -> Option<Vec<Term<'a>>> {
+        let (x, dtype) = (inputs[0], inputs[0].dtype());
+        (self.allows_empty && x.shape().contains(&0)).then_some(())?;
+        let (zeros, lowest) =
+            (x.then(Self::new(ReduceFn::Sum, &self.axis, self.keepdims)), x.number(dtype.lowest()));
+        // Integers wrap round from their lowest to their highest.
+        let highest = || if dtype.is_float() { -lowest } else { lowest - 1.0 };
+        Some(vec![zeros + if self.function == ReduceFn::Max { lowest } else { highest() }])
     }
 }
 

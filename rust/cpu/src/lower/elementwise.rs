@@ -36,6 +36,7 @@ fn real_function<W: Real>(function: UnaryFn) -> MapFn<W, W> {
         UnaryFn::Rsqrt => |xs, out| map(xs, out, |x| x.sqrt().recip()),
         UnaryFn::Sin => |xs, out| map(xs, out, W::sin),
         UnaryFn::Cos => |xs, out| map(xs, out, W::cos),
+        UnaryFn::Atan => |xs, out| map(xs, out, W::atan),
         UnaryFn::Erf => |xs, out| in_place(xs, out, W::erf_all),
         UnaryFn::Exp => |xs, out| in_place(xs, out, W::exp_all),
         UnaryFn::Log => |xs, out| in_place(xs, out, W::log_all),
@@ -104,6 +105,13 @@ pub(super) fn binary(function: BinaryFn, inputs: &[TensorDesc], out: &TensorDesc
         BinaryFn::LogicalOr => zipping::<u8, u8>(walk, cost, |xs, ys, out| {
             zip(xs, ys, out, |x, y| u8::from(x | y != 0));
         }),
+        BinaryFn::BitwiseAnd | BinaryFn::BitwiseOr | BinaryFn::BitwiseXor => {
+            with_type!(dtype, T by size, zipping::<T, T>(walk, cost, match function {
+                BinaryFn::BitwiseAnd => |xs, ys, out| zip(xs, ys, out, |x, y| x & y),
+                BinaryFn::BitwiseOr => |xs, ys, out| zip(xs, ys, out, |x, y| x | y),
+                _ => |xs, ys, out| zip(xs, ys, out, |x, y| x ^ y),
+            }))
+        }
         BinaryFn::Divide => with_type!(dtype, T in floats, {
             zipping::<T, T>(walk, cost, |xs, ys, out| zip(xs, ys, out, |x, y| x / y))
         }),

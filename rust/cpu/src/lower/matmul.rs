@@ -2,7 +2,7 @@ use std::sync::{Arc, OnceLock};
 
 use ar_core::device::Prepared;
 use ar_core::op::{MatMul, UnaryFn};
-use ar_core::{DType, Error, HostBuffer, Op, Result, TensorDesc};
+use ar_core::{DType, Error, HostBuffer, Result, TensorDesc};
 use ar_kernels::elementwise::update;
 use ar_kernels::matmul::{Product, widen};
 use ar_kernels::panels::PackedWeight;
@@ -23,12 +23,8 @@ struct Weight<T> {
     packed: OnceLock<Arc<PackedWeight<T>>>,
 }
 
-pub(crate) fn prepare(
-    op: &Op,
-    desc: &TensorDesc,
-    data: &Arc<HostBuffer>,
-) -> Option<(Prepared, usize)> {
-    let (Op::MatMul(_), &[rows, columns]) = (op, desc.shape()) else { return None };
+pub(super) fn prepare(desc: &TensorDesc, data: &Arc<HostBuffer>) -> Option<(Prepared, usize)> {
+    let &[rows, columns] = desc.shape() else { return None };
     (rows.min(columns) >= MIN_PACKED_SIDE && desc.dtype().widened() == DType::F32).then_some(())?;
     let weight = with_type!(desc.dtype(), T in [F32 f32, F16 f16, BF16 bf16], {
         Arc::new(Weight::<T> { data: data.clone(), packed: OnceLock::new() }) as Prepared
@@ -84,6 +80,20 @@ struct Operands<'a, T> {
 }
 
 impl Batch {
+    fn new(transpose_b: bool, inputs: &[TensorDesc], out: &TensorDesc) -> Self {
+        let [(a_batch, &[_, k]), (b_batch, _), (batch, &[m, n])] = [&inputs[0], &inputs[1], out]
+            .map(|desc| desc.shape().split_last_chunk().expect("matrices have two axes"));
+        // With one weight for the whole batch, the batch is just more rows.
+        let (m, walk) = match b_batch.iter().product() {
+            1 => (out.elements() / n, Walk::broadcast(&[], [&[], &[]])),
+            _ => (m, Walk::broadcast(batch, [a_batch, b_batch])),
+        };
+        // One column is also one row, and rows are quicker to read.
+        let product = Product { m, k, n, transpose_b: transpose_b || n == 1 };
+        let cost = out.elements().saturating_mul(k.max(1));
+        Self { product, walk, has_bias: inputs.len() == 3, cost }
+    }
+
     fn operands<'a, T: Rows>(&self, args: &mut Args<'a>) -> Operands<'a, T> {
         let (a, b) = (args.input(), args.input());
         Operands { a, b, bias: self.has_bias.then(|| args.input()), out: args.output() }
@@ -141,6 +151,18 @@ impl Batch {
     }
 }
 
+pub(super) fn of_integers(inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel {
+    let batch = Batch::new(true, inputs, out);
+    CpuKernel::new(batch.cost, move |args| {
+        let (a, b, out, Product { m, k, n, .. }) =
+            (args.input(), args.input(), args.output(), batch.product);
+        for_each_row(out, m * n, batch.product.cost(), |index, out| {
+            let (a, b) = batch.pair(index, a, b);
+            if k == 0 { out.fill(0) } else { ar_kernels::integer::multiply(a, b, k, out) }
+        });
+    })
+}
+
 /// The kernel, and the bytes of scratch that it needs.
 pub(super) fn matmul(
     params: &MatMul,
@@ -149,17 +171,8 @@ pub(super) fn matmul(
     inputs: &[TensorDesc],
     out: &TensorDesc,
 ) -> Result<(CpuKernel, usize)> {
-    let [(a_batch, &[_, k]), (b_batch, _), (batch, &[m, n])] = [&inputs[0], &inputs[1], out]
-        .map(|desc| desc.shape().split_last_chunk().expect("matrices have two axes"));
-    // With one weight for the whole batch, the batch is just more rows.
-    let (m, walk) = match b_batch.iter().product() {
-        1 => (out.elements() / n, Walk::broadcast(&[], [&[], &[]])),
-        _ => (m, Walk::broadcast(batch, [a_batch, b_batch])),
-    };
-    // One column is also one row, and rows are quicker to read.
-    let product = Product { m, k, n, transpose_b: params.transpose_b || n == 1 };
-    let cost = out.elements().saturating_mul(k.max(1));
-    let batch = Batch { product, walk, has_bias: inputs.len() == 3, cost };
+    let batch = Batch::new(params.transpose_b, inputs, out);
+    let product @ Product { m, .. } = batch.product;
     if let Some(weight) = prepared.filter(|_| product.repays_packing()) {
         return with_type!(out.dtype(), T in [F32 f32, F16 f16, BF16 bf16], {
             prepacked::<T>(weight, product, batch.has_bias, function)

@@ -43,16 +43,27 @@ mod matmul;
 mod movement;
 mod ordering;
 mod reduction;
+mod window;
 
 use std::sync::Arc;
 
-use ar_core::device::{Lowerable, Lowering, Operand, TaskSpec};
-use ar_core::op::{Collect, Gated, LinearActivation};
-use ar_core::{DType, Op, Result, Signature};
+use ar_core::device::{Lowerable, Lowering, Operand, Prepared, TaskSpec};
+use ar_core::op::{Activation, Collect, Gated, LinearActivation};
+use ar_core::{DType, HostBuffer, Op, Result, Signature, TensorDesc};
 
 use crate::kernel::CpuKernel;
 
-pub(crate) use matmul::prepare;
+pub(crate) fn prepare(
+    op: &Op,
+    desc: &TensorDesc,
+    data: &Arc<HostBuffer>,
+) -> Option<(Prepared, usize)> {
+    match op {
+        Op::MatMul(_) => matmul::prepare(desc, data),
+        Op::Conv(params) => window::prepare(params, desc, data),
+        _ => None,
+    }
+}
 
 pub(crate) fn supports(op: &Op, inputs: &[Signature]) -> bool {
     match op {
@@ -62,7 +73,16 @@ pub(crate) fn supports(op: &Op, inputs: &[Signature]) -> bool {
         | Op::LinearActivation(LinearActivation { activation, .. }) => {
             elementwise::activation::<f32>(*activation).is_some()
         }
-        Op::AddNorm(_) | Op::Rope(_) => true,
+        Op::Conv(params) => {
+            let weight = inputs[1].known_shape();
+            window::suits(&params.window, &inputs[0], weight.as_ref().map(|shape| &shape[2..]))
+                && window::activation(params.epilogue.activation).is_some()
+        }
+        Op::Pool(params) => {
+            !params.has_indices && window::suits(&params.window, &inputs[0], Some(&params.kernel))
+        }
+        Op::HardSigmoid(_) | Op::LeakyRelu(_) => inputs[0].dtype == DType::F32,
+        Op::AddNorm(_) | Op::Rope(_) | Op::IntegerMatMul(_) => true,
         _ => !op.is_composite(),
     }
 }
@@ -71,6 +91,10 @@ pub(crate) fn lower(node: &Lowerable) -> Result<Lowering> {
     let Lowerable { op, inputs, outputs, prepared } = *node;
     let (x, out) = (inputs.first().unwrap_or(&outputs[0]), &outputs[0]);
     let mut scratch = 0;
+    let mut with_scratch = |(kernel, bytes)| {
+        scratch = bytes;
+        kernel
+    };
     let is_empty = outputs.iter().all(|output| output.bytes() == 0);
     let kernel = match op {
         Op::Custom(user) => {
@@ -84,18 +108,16 @@ pub(crate) fn lower(node: &Lowerable) -> Result<Lowering> {
         Op::Where(_) => elementwise::select(inputs, out),
         Op::Fill(params) => elementwise::fill(params),
         Op::Gated(params) => elementwise::gated(params.activation, out),
-        Op::MatMul(params) => {
-            let kernel;
-            (kernel, scratch) = matmul::matmul(params, None, prepared, inputs, out)?;
-            kernel
-        }
+        Op::MatMul(params) => with_scratch(matmul::matmul(params, None, prepared, inputs, out)?),
         Op::LinearActivation(params) => {
-            let kernel;
             let activation = Some(params.activation);
-            (kernel, scratch) =
-                matmul::matmul(&params.product(), activation, prepared, inputs, out)?;
-            kernel
+            with_scratch(matmul::matmul(&params.product(), activation, prepared, inputs, out)?)
         }
+        Op::IntegerMatMul(_) => matmul::of_integers(inputs, out),
+        Op::Conv(params) => with_scratch(window::convolution(params, prepared, inputs, out)?),
+        Op::Pool(params) => with_scratch(window::pool(params, inputs, out)),
+        Op::HardSigmoid(params) => window::activate(params.activation(), out),
+        Op::LeakyRelu(params) => window::activate(Activation::LeakyRelu(params.alpha), out),
         Op::AddNorm(params) => reduction::add_norm(params, x),
         Op::Attention(params) => attention::dense(params, inputs, out),
         Op::Rotate(_) => attention::rotate(inputs),
@@ -118,11 +140,7 @@ pub(crate) fn lower(node: &Lowerable) -> Result<Lowering> {
         Op::ShapeOf(_) => ordering::shape_of(x),
         Op::Arange(_) => ordering::arange(),
         Op::CumSum(params) => ordering::cumsum(params, x)?,
-        Op::TopK(params) => {
-            let kernel;
-            (kernel, scratch) = ordering::top_k(params, x)?;
-            kernel
-        }
+        Op::TopK(params) => with_scratch(ordering::top_k(params, x)?),
         Op::TakeAlong(params) => ordering::take_along(params, inputs)?,
         Op::Scatter(params) => ordering::scatter(params, inputs)?,
         Op::TransData(params) => custom::trans_data(params, x, out)?,

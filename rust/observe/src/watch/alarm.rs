@@ -136,7 +136,9 @@ impl Trigger {
             Op::Unary(_) | Op::Binary(_) | Op::Cast(_) | Op::Gated(_) => {
                 unexplained_element(inputs, output)
             }
-            Op::Formula(_) | Op::Elu(_) | Op::LeakyRelu(_) => unexplained_element(inputs, output),
+            Op::Formula(_) | Op::Elu(_) | Op::LeakyRelu(_) | Op::HardSigmoid(_) => {
+                unexplained_element(inputs, output)
+            }
             _ => {
                 let read = read_by_parts(op, inputs, output.0);
                 let mut parts = by_part(output, read.len()).into_iter().zip(read);

@@ -1,15 +1,31 @@
 //! Operators that have an `expand`. A device runs its own kernel for one if it has that, and
 //! otherwise the expansion. Either way it is one node to dumps, watches and profiles.
 
+mod activation;
 mod attention;
+mod convolution;
 mod fused;
+mod grid_sample;
+mod integer;
 mod layout;
 mod pointwise;
+mod pooling;
+mod recurrent;
+mod resize;
 mod statistics;
+mod window;
 
-pub(super) use attention::rotated;
+pub use activation::{Activation, HardSigmoid};
+pub(in crate::op) use attention::rotated;
 pub use attention::{Attention, Hiding, Rotate};
+pub use convolution::{Conv, ConvTranspose, Epilogue};
 pub use fused::{AddNorm, Gated, LinearActivation};
+pub use grid_sample::GridSample;
+pub use integer::IntegerMatMul;
 pub use layout::{Pad, PadMode, Tile, Trilu};
 pub use pointwise::{Elu, Formula, FormulaFn, LeakyRelu};
+pub use pooling::{LocalResponseNorm, Pool, PoolFn};
+pub use recurrent::{CumProd, Recurrent};
+pub use resize::{Interpolation, Resize};
 pub use statistics::{LogSoftmax, LogSumExp, Standardize};
+pub use window::{Pads, Same, Span, Window};

@@ -5,7 +5,7 @@ use smallvec::smallvec;
 
 use crate::Result;
 use crate::op::BinaryFn::{Equal, Greater, Less, LogicalOr, Minimum};
-use crate::op::UnaryFn::{Absolute, Cos, Exp, Log, Relu, Sin, Tanh};
+use crate::op::UnaryFn::{Absolute, Atan, Cos, Exp, Log, Relu, Sign, Sin, Sqrt, Tanh};
 use crate::op::inference::floats;
 use crate::op::{Inference, Operator, Outputs, Term};
 
@@ -31,6 +31,17 @@ fn expm1(x: Term) -> Term {
     (x.unary(Exp) - 1.0).unless(x.unary(Absolute).binary(Less, 1.0), half * -2.0 / (half - 1.0))
 }
 
+/// From half the exponent, so that it overflows no sooner than its result does.
+fn cosh(x: Term) -> Term {
+    let root = (x.unary(Absolute) * 0.5).unary(Exp);
+    root * 0.5 * root + x.number(0.5) / (root * root)
+}
+
+/// `log1p(excess)`, or where squares would overflow, `log(2 * x)`.
+fn inverse_hyperbolic<'a>(x: Term<'a>, excess: Term<'a>) -> Term<'a> {
+    log1p(excess).unless(x.binary(Greater, 1e9), x.unary(Log) + std::f64::consts::LN_2)
+}
+
 fn softplus(x: Term) -> Term {
     x.unary(Relu) + log1p((-x.unary(Absolute)).unary(Exp))
 }
@@ -44,6 +55,13 @@ pub enum FormulaFn {
     Softplus,
     Softsign,
     Mish,
+    Asin,
+    Acos,
+    Sinh,
+    Cosh,
+    Asinh,
+    Acosh,
+    Atanh,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +78,13 @@ impl Operator for Formula {
             FormulaFn::Softplus => "Softplus",
             FormulaFn::Softsign => "Softsign",
             FormulaFn::Mish => "Mish",
+            FormulaFn::Asin => "Asin",
+            FormulaFn::Acos => "Acos",
+            FormulaFn::Sinh => "Sinh",
+            FormulaFn::Cosh => "Cosh",
+            FormulaFn::Asinh => "Asinh",
+            FormulaFn::Acosh => "Acosh",
+            FormulaFn::Atanh => "Atanh",
         }
     }
 
@@ -75,6 +100,19 @@ impl Operator for Formula {
             FormulaFn::Softplus => softplus(x),
             FormulaFn::Softsign => x / (x.unary(Absolute) + 1.0),
             FormulaFn::Mish => x * softplus(x).unary(Tanh),
+            FormulaFn::Asin => (x / ((-x + 1.0) * (x + 1.0)).unary(Sqrt)).unary(Atan),
+            FormulaFn::Acos => ((-x + 1.0) / (x + 1.0)).unary(Sqrt).unary(Atan) * 2.0,
+            FormulaFn::Sinh => x.unary(Tanh) * cosh(x),
+            FormulaFn::Cosh => cosh(x),
+            FormulaFn::Asinh => {
+                let size = x.unary(Absolute);
+                inverse_hyperbolic(size, size + x * x / ((x * x + 1.0).unary(Sqrt) + 1.0))
+                    * x.unary(Sign)
+            }
+            FormulaFn::Acosh => {
+                inverse_hyperbolic(x, x - 1.0 + (x - 1.0).unary(Sqrt) * (x + 1.0).unary(Sqrt))
+            }
+            FormulaFn::Atanh => (log1p(x) - log1p(-x)) * 0.5,
         })
     }
 }

@@ -50,7 +50,7 @@ pub struct LogSumExp {
 
 impl LogSumExp {
     fn as_mean(&self) -> Reduce {
-        Reduce { function: ReduceFn::Mean, axis: self.axis.clone(), keepdims: self.keepdims }
+        Reduce::new(ReduceFn::Mean, &self.axis, self.keepdims)
     }
 }
 
@@ -95,7 +95,7 @@ impl Operator for Standardize {
     fn infer(&self, cx: &Inference) -> Result<Outputs> {
         let [x] = cx.exactly()?;
         floats("x", x)?;
-        let mean = Reduce { function: ReduceFn::Mean, axis: self.axis.clone(), keepdims: true };
+        let mean = Reduce::new(ReduceFn::Mean, &self.axis, true);
         let mean = cx.output_of(mean, &[x.with_dtype(x.dtype.widened())])?;
         Ok(if self.has_statistics { smallvec![*x, mean, mean] } else { smallvec![*x] })
     }

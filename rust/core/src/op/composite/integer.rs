@@ -1,0 +1,41 @@
+//! Exact products of quantised numbers.
+
+use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
+
+use crate::op::inference::has_dtype;
+use crate::op::{Inference, MatMul, Operator, Outputs, Ports, Term};
+use crate::{DType, Result};
+
+/// So many products of two 9-bit numbers have a sum that float32 holds exactly.
+const EXACT_DEPTH: usize = 256;
+
+/// `input @ weight.T` in int32. The operands are int16, and hold 8-bit numbers less their zero points.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IntegerMatMul {}
+
+impl Operator for IntegerMatMul {
+    fn type_name(&self) -> &'static str {
+        "IntegerMatMul"
+    }
+
+    fn ports(&self) -> Ports {
+        Ports::new(&["input", "weight"])
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        has_dtype("input", &cx.inputs[0], DType::I16)?;
+        Ok(smallvec![cx.output_of(MatMul { transpose_b: true }, cx.inputs)?.with_dtype(DType::I32)])
+    }
+
+    fn expand<'a>(&self, inputs: &[Term<'a>]) -> Option<Vec<Term<'a>>> {
+        let depth = *inputs[0].shape().last()?;
+        let part = |start: usize| {
+            let taken = start..depth.min(start + EXACT_DEPTH);
+            let [x, weight] = [inputs[0], inputs[1]]
+                .map(|x| x.slice(x.shape().len() - 1, taken.clone()).cast(DType::F32));
+            x.apply(MatMul { transpose_b: true }, &[x, weight]).cast(DType::I32)
+        };
+        Some(vec![(0..depth.max(1)).step_by(EXACT_DEPTH).map(part).reduce(|a, b| a + b)?])
+    }
+}
