@@ -14,6 +14,7 @@ BENCHMARKS = [
     "packing",
     "decoding",
     "encoding",
+    "vision",
     "launching",
     "comparing",
     "comparing_torch",

@@ -1,4 +1,4 @@
-"""Vision and audio networks from ONNX on the CPU device, beside ONNX Runtime with all its fusions."""
+"""Vision and audio networks from ONNX on the CPU, beside ONNX Runtime with all its fusions."""
 
 import functools
 import os
@@ -67,4 +67,6 @@ def measure():
                 shares += [ours / peer] * (name != "ResNet-50")
                 figures = f"{ours * 1e3:.1f} ms", f"ONNX Runtime {peer * 1e3:.1f} ms"
                 yield Row(f"{name}, batch {batch}", *figures, f"{ours / peer:.2f} of its time")
-    yield Row("All but ResNet-50", "", "", f"geometric mean {statistics.geometric_mean(shares):.2f}")
+    yield Row(
+        "All but ResNet-50", "", "", f"geometric mean {statistics.geometric_mean(shares):.2f}"
+    )

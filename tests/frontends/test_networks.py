@@ -18,7 +18,9 @@ def assert_near(actual, expected, share=2e-4):
 @pytest.mark.parametrize("name", networks.NETWORKS)
 def test_at_two_sizes_on_both_devices(name, dynamo, tmp_path):
     make, sizes = networks.NETWORKS[name]
-    path = networks.export(networks.prepared(make, True, sizes[0]), tmp_path / "m.onnx", sizes, dynamo)
+    path = networks.export(
+        networks.prepared(make, True, sizes[0]), tmp_path / "m.onnx", sizes, dynamo
+    )
     session, graph = onnxruntime.InferenceSession(path), ar.from_onnx(path)
     for device in "cpu", "npu:0":
         runner = ar.Runner(graph, device)
@@ -34,19 +36,29 @@ def test_at_two_sizes_on_both_devices(name, dynamo, tmp_path):
 def test_the_published_int8_sentence_encoder():
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     runner, session = ar.Runner(ar.from_onnx(path)), onnxruntime.InferenceSession(path)
-    for shape in (1, 9), (2, 30):
-        ids = np.random.default_rng(0).integers(1000, 20000, shape)
+    errors = []
+    for length in range(4, 13):
+        ids = np.random.default_rng(length).integers(1000, 20000, (1, length))
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
         (actual,), (expected,) = runner(inputs).values(), session.run(None, inputs)
-        # The last bit of a float tips a rounding to int8, and that spreads.
-        assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+        errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    # The last bit of a float can tip a rounding to int8, and that spreads. So ONNX Runtime differs
+    # from itself by up to 13% when its optimisations are turned off.
+    assert np.median(errors) < 1e-5
+    assert max(errors) < 0.15
     assert "IntegerMatMul" in runner.setup(inputs).explain()
 
 
 def test_a_piper_voice_without_noise():
-    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    path = hf_hub_download(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    )
     runner, session = ar.Runner(ar.from_onnx(path)), onnxruntime.InferenceSession(path)
     for length in 12, 31:
         ids = np.random.default_rng(0).integers(3, 60, (1, length))
-        inputs = {"input": ids, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
+        inputs = {
+            "input": ids,
+            "input_lengths": np.array([length]),
+            "scales": np.float32([0, 1, 0]),
+        }
         assert_near(runner(inputs)["output"], session.run(None, inputs)[0], 2e-3)

@@ -225,19 +225,22 @@ def test_functions_that_expand_without_end_are_refused(levels, body, last, messa
 
 
 def test_one_error_lists_everything_unsupported():
-    model = parse("""g (float[1, 1, 4] x, string[2] s) => (float[1] y) {
-        a = Conv(x, x)  b = Conv(a, a)  c = local.Odd(b)  d = Relu <shiny = 1> (c)
-        y = Cast <to = 17> (d) }""")
+    model = parse(
+        """g (float[1, 1, 4] x, string[2] s) => (float[1] y) {
+        a = ImageDecoder(x)  b = ImageDecoder(a)  c = local.Odd(b)  d = Relu <shiny = 1> (c)
+        y = Cast <to = 14> (d) }""",
+        20,
+    )
     with pytest.raises(ar.UnsupportedError) as caught:
         ar.from_onnx(model)
-    for fact in ("STRING (input 's')", "'Conv_0' and 1 more", "Odd", "shiny", "FLOAT8E4M3FN"):
+    for fact in ("STRING (input 's')", "'ImageDecoder_0' and 1 more", "Odd", "shiny", "COMPLEX64"):
         assert fact in str(caught.value)
 
 
-@pytest.mark.parametrize(("opset", "message"), [(9, "older than 11"), (99, "too new")])
+@pytest.mark.parametrize(("opset", "message"), [(6, "older than 7"), (99, "too new")])
 def test_other_opsets_are_refused(opset, message):
     with pytest.raises(ar.UnsupportedError, match=message):
-        ar.from_onnx(parse("g (float[2] x) => (float[2] y) { y = Softmax(x) }", opset))
+        ar.from_onnx(parse("g (float[2] x) => (float[2] y) { y = Add(x, x) }", opset))
 
 
 def test_node_names_reach_errors_and_dumps(saved, tmp_path):

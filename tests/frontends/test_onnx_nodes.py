@@ -53,7 +53,9 @@ def outcome(case, device):
         runner = ar.Runner(ar.from_onnx(case.model), device)
         check(case, runner)
     except ar.UnsupportedError as error:
-        listed = re.findall(r"^  (.*) \((?:node|input|output|initializer) ", str(error), re.MULTILINE)
+        listed = re.findall(
+            r"^  (.*) \((?:node|input|output|initializer) ", str(error), re.MULTILINE
+        )
         return "refused", listed[0] if listed else error.reason or str(error)
     except AssertionError:
         if "bernoulli" in case.name:

@@ -16,8 +16,13 @@ def run(function, arrays, device="cpu", constants=0, **options):
     """The last `constants` arrays are weights. The others' axes are dynamic."""
     g, count = ar.Graph("G"), len(arrays) - constants
     inputs = {f"x{at}": x for at, x in enumerate(arrays[:count])}
-    values = [g.input(name, [f"{name}{at}" for at in range(x.ndim)], x.dtype) for name, x in inputs.items()]
-    g.output("y", function(*values, *(g.constant(f"w{at}", x) for at, x in enumerate(arrays[count:]))))
+    values = [
+        g.input(name, [f"{name}{at}" for at in range(x.ndim)], x.dtype)
+        for name, x in inputs.items()
+    ]
+    g.output(
+        "y", function(*values, *(g.constant(f"w{at}", x) for at, x in enumerate(arrays[count:])))
+    )
     return ar.Runner(g, device, **options)(inputs)["y"]
 
 
@@ -50,7 +55,9 @@ def dtype_for(data, device):
 
 
 @settings(max_examples=150)
-@given(st.data(), st.integers(1, 3), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans())
+@given(
+    st.data(), st.integers(1, 3), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans()
+)
 def test_conv(device, data, groups, inputs, outputs, is_transposed, is_constant):
     rank, lengths, kernel, stride, padding, dilation = window(data)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
@@ -83,19 +90,45 @@ def test_large_convolutions_with_all_that_fuses(x, weight, stride, optimize):
     options = {"stride": stride, "padding": weight[2] // 2, "groups": x[1] // weight[1]}
     y = (x[0], weight[0], *((length - 1) // stride + 1 for length in x[2:]))
     shapes = [x, weight, y[1:2], (y[1], 1, 1), (y[1], 1, 1)]
-    for ours, theirs in (ops.silu, functional.silu), (lambda y: ops.clip(y, -1, 6), lambda y: y.clamp(-1, 6)):
+    for ours, theirs in (
+        (ops.silu, functional.silu),
+        (lambda y: ops.clip(y, -1, 6), lambda y: y.clamp(-1, 6)),
+    ):
 
         def block(conv, active):
-            return lambda x, w, b, scale, shift: active(conv(x, w / 8, b, **options) * scale + shift + conv(x, w / 4, **options))
+            return lambda x, w, b, scale, shift: active(
+                conv(x, w / 8, b, **options) * scale + shift + conv(x, w / 4, **options)
+            )
 
-        check(block(ops.conv, ours), block(functional.conv2d, theirs), shapes, constants=4, optimize=optimize)
+        check(
+            block(ops.conv, ours),
+            block(functional.conv2d, theirs),
+            shapes,
+            constants=4,
+            optimize=optimize,
+        )
 
 
 def test_padding_by_name_and_by_pair(device):
     shapes = [(1, 2, 6, 7), (3, 2, 2, 4)]
-    check(lambda x, w: ops.conv(x, w, padding="same"), lambda x, w: functional.conv2d(functional.pad(x, (1, 2, 0, 1)), w), shapes, device)
-    check(lambda x, w: ops.conv(x, w, padding=[(3, 0), (1, 2)]), lambda x, w: functional.conv2d(functional.pad(x, (1, 2, 3, 0)), w), shapes, device)
-    check(lambda x, w: ops.conv(x, w, padding=300, dilation=190), lambda x, w: functional.conv2d(x, w, None, 1, 300, 190), shapes, device)
+    check(
+        lambda x, w: ops.conv(x, w, padding="same"),
+        lambda x, w: functional.conv2d(functional.pad(x, (1, 2, 0, 1)), w),
+        shapes,
+        device,
+    )
+    check(
+        lambda x, w: ops.conv(x, w, padding=[(3, 0), (1, 2)]),
+        lambda x, w: functional.conv2d(functional.pad(x, (1, 2, 3, 0)), w),
+        shapes,
+        device,
+    )
+    check(
+        lambda x, w: ops.conv(x, w, padding=300, dilation=190),
+        lambda x, w: functional.conv2d(x, w, None, 1, 300, 190),
+        shapes,
+        device,
+    )
 
 
 @settings(max_examples=150)
@@ -118,17 +151,31 @@ def test_a_nan_stays_in_the_windows_that_hold_it(device):
     x = np.arange(60, dtype="float32").reshape(1, 1, 6, 10)
     x[0, 0, 2, 9] = x[0, 0, 4, 3] = np.nan
     weight, tensor = np.ones((1, 1, 3, 3), "float32"), torch.from_numpy(x)
-    np.testing.assert_array_equal(run(lambda x: ops.max_pool(x, 3, 1, 1), [x], device), functional.max_pool2d(tensor, 3, 1, 1))
-    convolved = functional.conv2d(tensor.double(), torch.from_numpy(weight).double(), padding=1).relu()
-    np.testing.assert_array_equal(run(lambda x: ops.relu(ops.conv(x, weight, padding=1)), [x], device), convolved)
+    np.testing.assert_array_equal(
+        run(lambda x: ops.max_pool(x, 3, 1, 1), [x], device), functional.max_pool2d(tensor, 3, 1, 1)
+    )
+    convolved = functional.conv2d(
+        tensor.double(), torch.from_numpy(weight).double(), padding=1
+    ).relu()
+    np.testing.assert_array_equal(
+        run(lambda x: ops.relu(ops.conv(x, weight, padding=1)), [x], device), convolved
+    )
 
 
 @settings(max_examples=80)
-@given(st.data(), st.sampled_from(["nearest", "nearest-exact", "bilinear", "bicubic"]), st.booleans())
+@given(
+    st.data(), st.sampled_from(["nearest", "nearest-exact", "bilinear", "bicubic"]), st.booleans()
+)
 def test_resize(device, data, mode, by_size):
-    options = {"size": each_axis(data, 2, 1, 19)} if by_size else {"scale_factor": data.draw(st.sampled_from([0.5, 1.25, 2, 4]))}
+    options = (
+        {"size": each_axis(data, 2, 1, 19)}
+        if by_size
+        else {"scale_factor": data.draw(st.sampled_from([0.5, 1.25, 2, 4]))}
+    )
     if mode.startswith("bi"):
-        options[data.draw(st.sampled_from(["align_corners", "antialias"]))] = data.draw(st.booleans())
+        options[data.draw(st.sampled_from(["align_corners", "antialias"]))] = data.draw(
+            st.booleans()
+        )
     check(
         lambda x: ops.resize(x, mode=mode, **options),
         lambda x: functional.interpolate(x.float(), mode=mode, **options),
@@ -142,9 +189,18 @@ def test_attention(device, is_causal):
     shapes = [(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6), *[(5, 7)] * (not is_causal)]
 
     def ours(*xs):
-        return ops.attention(*(x.reshape(shape) for x, shape in zip(xs, shapes, strict=True)), is_causal=is_causal)
+        return ops.attention(
+            *(x.reshape(shape) for x, shape in zip(xs, shapes, strict=True)), is_causal=is_causal
+        )
 
-    check(ours, lambda *xs: functional.scaled_dot_product_attention(*xs, is_causal=is_causal, enable_gqa=True), shapes, device)
+    check(
+        ours,
+        lambda *xs: functional.scaled_dot_product_attention(
+            *xs, is_causal=is_causal, enable_gqa=True
+        ),
+        shapes,
+        device,
+    )
 
 
 @pytest.mark.parametrize(
@@ -161,7 +217,12 @@ def test_attention(device, is_causal):
     ],
 )
 def test_einsum(device, subscripts, shapes):
-    check(lambda *xs: ops.einsum(subscripts, *xs), lambda *xs: torch.einsum(subscripts, *xs), shapes, device)
+    check(
+        lambda *xs: ops.einsum(subscripts, *xs),
+        lambda *xs: torch.einsum(subscripts, *xs),
+        shapes,
+        device,
+    )
 
 
 @pytest.mark.parametrize(

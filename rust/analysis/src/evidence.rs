@@ -133,8 +133,14 @@ impl Comparison<'_> {
         let entries = [0, 1].map(|side| self.pairing.tensors[rows[side]].1[side]);
         let nodes =
             [0, 1].map(|side| self.pairing.nodes[self.pairing.tensors[rows[side]].0].nodes[side]);
-        let pair = [stored(entries[0])?, stored(entries[1])?];
-        let judgement = judge(pair, self.overrides, &Default::default()).ok()?;
+        let (golden, mut target) = (stored(entries[0])?, stored(entries[1])?.clone());
+        // A fused operator takes a weight without its axes of 1.
+        let lengths =
+            |x: &Stored| Vec::from_iter(x.dims.iter().copied().filter(|&length| length != 1));
+        if golden.format == target.format && lengths(golden) == lengths(&target) {
+            (target.dims, target.logical) = (golden.dims, golden.logical);
+        }
+        let judgement = judge([golden, &target], self.overrides, &Default::default()).ok()?;
         Some(RowEvidence { entries, nodes, judgement: Cow::Owned(judgement) })
     }
 

@@ -251,6 +251,21 @@ impl Turn<'_> {
 
 thread_local! {
     static IN_OPERATOR: Cell<bool> = const { Cell::new(false) };
+    static IS_NESTED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Lets an operator of ours run a graph on the CPU, which this thread then computes itself. No
+/// other run may use any of that graph's memory.
+pub fn as_nested_run<T>(code: impl FnOnce() -> T) -> T {
+    let outer = (IN_OPERATOR.replace(false), IS_NESTED.replace(true));
+    let result = code();
+    IN_OPERATOR.set(outer.0);
+    IS_NESTED.set(outer.1);
+    result
+}
+
+pub fn is_nested_run() -> bool {
+    IS_NESTED.get()
 }
 
 /// Runs a user's code inside a run, where to wait for any run could be to wait for itself.

@@ -18,10 +18,12 @@ use crate::staging::Staging;
 /// The channels of a tile, whose sums take 12 of AVX2's 16 registers.
 const TOGETHER: usize = 6;
 /// About how many products are summed in registers.
-const DEPTH: usize = 320;
-/// The elements of a block: under half of the second-level cache.
-const BLOCK: usize = 56 << 10;
-const MAX_BLOCK_WIDTH: usize = 448;
+const DEPTH: usize = 600;
+/// The elements of a block: half of the second-level cache.
+const BLOCK: usize = 64 << 10;
+const MAX_BLOCK_WIDTH: usize = 224;
+/// How many input channels before its turn one is fetched.
+const AHEAD: usize = 3;
 
 /// The lengths of a weight.
 #[derive(Clone, Copy)]
@@ -93,6 +95,13 @@ struct Operands<'a> {
     channels: usize,
 }
 
+impl Operands<'_> {
+    /// With a spare line, which takes what a copy writes too much.
+    fn panel_len(&self, width: usize) -> usize {
+        (self.channels * self.filters.taps + 1) * width
+    }
+}
+
 /// Some tiles and some windows, of one group of one image.
 struct Job<'a> {
     operands: &'a Operands<'a>,
@@ -104,33 +113,51 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Copies are a whole panel wide. What they write too much, the next one overwrites.
-    #[inline(always)]
-    fn pack<I: Isa>(&mut self, isa: I, channels: Range<usize>) {
-        let (Operands { filters, staging, staged, .. }, width) =
-            (self.operands, 2 * isa.f32().len());
-        let (size, mut runs) = (channels.len() * filters.taps * width, Vec::with_capacity(width));
-        for (panel, first) in self.windows.clone().step_by(width).enumerate() {
-            let (mut window, end) = (first, self.windows.end.min(first + width));
-            runs.clear();
-            while window < end {
-                let (row, column) = (window / staging.width, window % staging.width);
-                runs.push((window - first, staging.starts[row] + column));
-                window += staging.width - column;
+    /// Each run of adjacent windows in a panel: its place in the panels, and in a staged plane.
+    fn runs(&self, width: usize) -> Vec<(usize, usize)> {
+        let (staging, &Range { start, end }) = (self.operands.staging, &self.windows);
+        let (mut window, mut runs) = (start, Vec::with_capacity(64));
+        let (mut row, mut column) = (start / staging.width, start % staging.width);
+        while window < end {
+            let (panel, within) = ((window - start) / width, (window - start) % width);
+            runs.push((
+                panel * self.operands.panel_len(width) + within,
+                staging.starts[row] + column,
+            ));
+            let count = (staging.width - column).min(width - within);
+            (window, column) = (window + count, column + count);
+            if column == staging.width {
+                (row, column) = (row + 1, 0);
             }
-            let mut line = panel * size;
-            for channel in channels.clone() {
-                let plane = &staged[(self.group * filters.inputs + channel) * staging.len..];
-                for &tap in &staging.taps {
-                    for &(to, from) in &runs {
-                        let (xs, out) =
-                            (&plane[tap + from..], &mut self.panels[line + to..][..width]);
-                        match xs.get(..width) {
-                            Some(xs) => out.copy_from_slice(xs),
-                            None => out[..xs.len()].copy_from_slice(xs),
-                        }
+        }
+        runs
+    }
+
+    /// Copies are a whole panel wide. What they write too much, a later one overwrites.
+    #[inline(always)]
+    fn pack<I: Isa>(&mut self, isa: I, runs: &[(usize, usize)], channels: Range<usize>) {
+        let (Operands { filters, staging, staged, .. }, ops) = (self.operands, isa.f32());
+        let (lanes, mut line) = (ops.len(), 0);
+        let reach = runs[runs.len() - 1].1 + 2 * lanes;
+        for channel in channels {
+            let plane = &staged[(self.group * filters.inputs + channel) * staging.len..];
+            for &tap in &staging.taps {
+                let (xs, out) = (&plane[tap..], &mut self.panels[line..]);
+                line += 2 * lanes;
+                if xs.len() < reach {
+                    for &(to, from) in runs {
+                        out[to..][..2 * lanes]
+                            .iter_mut()
+                            .zip(&xs[from..])
+                            .for_each(|(out, &x)| *out = x);
                     }
-                    line += width;
+                    continue;
+                }
+                for &(to, from) in runs {
+                    let (xs, out) = (&xs[from..from + 2 * lanes], &mut out[to..to + 2 * lanes]);
+                    ops.prefetch(xs.as_ptr().wrapping_add(AHEAD * staging.len));
+                    ops.store(ops.load(xs), out);
+                    ops.store(ops.load(&xs[lanes..]), &mut out[lanes..]);
                 }
             }
         }
@@ -198,10 +225,11 @@ impl SimdOp for Job<'_> {
         let (ops, width, count) = (isa.f32(), 2 * isa.f32().len(), self.windows.len());
         let (stride, first_channel) =
             (count.next_multiple_of(width), self.group % filters.groups * filters.outputs);
+        let (runs, panel_len) = (self.runs(width), self.operands.panel_len(width));
         for start in (0..filters.inputs).step_by(channels) {
             let end = filters.inputs.min(start + channels);
             let (depth, is_last) = ((end - start) * filters.taps, end == filters.inputs);
-            self.pack(isa, start..end);
+            self.pack(isa, &runs, start..end);
             let weights = |top: usize, rows| {
                 (first_channel + top) * filters.depth() + start * filters.taps * rows
             };
@@ -231,7 +259,7 @@ impl SimdOp for Job<'_> {
                         .wrapping_add(index * step * depth);
                     let product = Product {
                         tile: &packed[weights(top, rows)..][..rows * depth],
-                        panel: &self.panels[column * depth..][..width * depth],
+                        panel: &self.panels[index * panel_len..][..width * depth],
                         sums: &mut sums[column..],
                         stride,
                         adds: start > 0,
@@ -292,7 +320,7 @@ pub fn convolve(
         let windows = edge(block)..edge(block + 1);
         let rows = if channels < filters.inputs { tiles.len() * TOGETHER } else { TOGETHER };
         let stride = windows.len().next_multiple_of(width);
-        with_memory((rows + depth) * stride + width, |memory| {
+        with_memory((rows + depth + 1) * stride, |memory| {
             let (sums, panels) = memory.split_at_mut(rows * stride);
             Job { operands, group, tiles, windows, panels, sums }.dispatch();
         });

@@ -13,6 +13,15 @@ pub fn set_launch_hook(hook: Bound<PyAny>) {
     LAUNCH_HOOK.get_or_init(hook.py(), || hook.clone().unbind());
 }
 
+/// Calls `runner`, which is on the CPU and this operator's alone, from inside a run.
+#[pyfunction]
+pub fn run_nested<'py>(
+    runner: &Bound<'py, PyAny>,
+    inputs: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    ar_core::task::as_nested_run(|| runner.call1((inputs,)))
+}
+
 pub fn before_launch(py: Python, runner: &ar_runtime::Runner) -> Result<()> {
     if let Some(hook) = LAUNCH_HOOK.get(py)
         && !runner.is_internal()

@@ -40,7 +40,7 @@ mod _native {
         execution::{Binding, Run},
         files::{save, to_logical, to_stored},
         graph::Graph,
-        hooks::set_launch_hook,
+        hooks::{run_nested, set_launch_hook},
         memory::{align, pack, stream_offsets},
         plan::{Plan, Task},
         profile::Profile,

@@ -2,6 +2,7 @@
 
 mod binding;
 mod check;
+mod chunked;
 mod direct;
 mod execution;
 mod loaded;

@@ -10,8 +10,10 @@ use ar_core::program::{Region, Role};
 use ar_core::task::CustomTask;
 use ar_core::{DType, Error, Graph, Op, Result, TensorDesc};
 use ar_plan::Workload;
+use indexmap::IndexSet;
 use smallvec::SmallVec;
 
+use crate::chunked::Chunked;
 use crate::loaded::LoadedGraph;
 use crate::shapes::Shapes;
 
@@ -32,12 +34,14 @@ pub(crate) fn buffer_of(graph: &Graph, tensor: usize) -> usize {
 
 /// Collects the nodes' tasks.
 pub(crate) struct Lowered<'a> {
-    graph: &'a Graph,
-    pub descs: Vec<TensorDesc>,
+    source: &'a LoadedGraph,
+    segment: usize,
+    /// The workload's buffers. With one segment they are all of them, and so need no list.
+    pub buffers: Option<IndexSet<usize>>,
     pub workload: Workload,
     pub tasks: Vec<TaskInfo>,
     pub kernels: Vec<Kernel>,
-    /// For each buffer, the last task that lists it.
+    /// For each of the workload's buffers, the last task that lists it.
     last_user: Vec<Option<usize>>,
     pub tiling: Vec<u8>,
     /// For each variable, whether a task writes it.
@@ -45,7 +49,7 @@ pub(crate) struct Lowered<'a> {
 }
 
 impl<'a> Lowered<'a> {
-    /// Takes over the descriptors of `shapes`. `alike` is what `Shapes::add_segment` gave.
+    /// Adds the temporaries to the descriptors of `shapes`. `alike` is what `Shapes::add_segment` gave.
     pub fn of(
         source: &'a LoadedGraph,
         segment: usize,
@@ -54,21 +58,21 @@ impl<'a> Lowered<'a> {
         device: &dyn Device,
     ) -> Result<Self> {
         let LoadedGraph { graph, segments, runner_id, prepacked, .. } = source;
-        let mut lowered = Self::new(source, segment, std::mem::take(&mut shapes.descs));
+        let mut lowered = Self::new(source, segment, &shapes.descs);
         // Those that later nodes copy, by node.
         let (mut kept, mut is_copied) = (BTreeMap::new(), vec![false; graph.nodes().len()]);
         alike.iter().flatten().for_each(|&first| is_copied[first] = true);
         let nodes = segments.segments[segment].nodes.iter().zip(alike);
         for (&index, twin) in nodes.filter(|&(&node, _)| segments.launches(graph, node)) {
-            let (node, op) = (&graph.nodes()[index], shapes.op(graph, index));
-            let prepared = prepacked.get(index);
+            let (node, prepared) = (&graph.nodes()[index], prepacked.get(index));
             // A kernel holds what was prepared for it.
             if let Some(first) = twin.filter(|&first| prepared.or(prepacked.get(first)).is_none()) {
-                lowered.add(index, node, &kept[&first])?;
+                lowered.add(index, node, &kept[&first], &mut shapes.descs)?;
                 continue;
             }
             let values = node.inputs.iter().chain(&node.outputs);
-            let ports: SmallVec<[_; 4]> = values.map(|&value| lowered.descs[value]).collect();
+            let ports: SmallVec<[_; 4]> = values.map(|&value| shapes.descs[value]).collect();
+            let op = shapes.op(graph, index);
             let (inputs, outputs) = ports.split_at(node.inputs.len());
             let lowering = ar_compile::lower(device, &Lowerable { op, inputs, outputs, prepared })
                 .map_err(|error| {
@@ -76,80 +80,107 @@ impl<'a> Lowered<'a> {
                     refused(error, op, inputs, dims.collect(), device.name())
                         .within(graph.label(index, *runner_id))
                 })?;
-            lowered.add(index, node, &lowering)?;
+            lowered.add(index, node, &lowering, &mut shapes.descs)?;
             kept.extend(is_copied[index].then_some((index, lowering)));
         }
         Ok(lowered)
     }
 
-    fn new(source: &'a LoadedGraph, segment: usize, descs: Vec<TensorDesc>) -> Self {
-        let LoadedGraph { graph, segments, weights, .. } = source;
-        let count = segments.segments[segment].nodes.len();
-        let mut workload = Workload::with_capacity(descs.len(), count);
-        for (index, (value, desc)) in graph.values().iter().zip(&descs).enumerate() {
-            let (made_in, kept_until) = (segments.made_in[index], segments.kept_until[index]);
-            let home = match value.home {
-                Some(Region::Weight(constant)) if weights[constant].is_none() => None,
-                Some(Region::Input(_) | Region::Weight(_) | Region::Variable(_)) => value.home,
-                _ if made_in == segment => {
-                    value.home.or((kept_until > segment).then_some(Region::Kept(index)))
-                }
-                _ => (made_in < segment && segment <= kept_until).then_some(Region::Carried(index)),
-            };
-            workload.add_buffer(desc.bytes(), home);
-        }
-        Self {
-            graph,
-            descs,
-            workload,
+    fn new(source: &'a LoadedGraph, segment: usize, descs: &Chunked<TensorDesc>) -> Self {
+        let LoadedGraph { graph, segments, .. } = source;
+        let (count, is_whole) =
+            (segments.segments[segment].nodes.len(), segments.segments.len() == 1);
+        let listed = if is_whole { descs.len() } else { 0 };
+        let mut lowered = Self {
+            source,
+            segment,
+            buffers: (!is_whole).then(IndexSet::new),
+            workload: Workload::with_capacity(listed, count),
             tasks: Vec::with_capacity(count),
             kernels: Vec::with_capacity(count),
-            last_user: Vec::new(),
+            last_user: Vec::with_capacity(listed),
             tiling: Vec::new(),
             updates: vec![false; graph.variables().len()],
+        };
+        for value in 0..listed {
+            lowered.add_buffer(value, descs[value].bytes(), lowered.home_of(value));
+        }
+        lowered
+    }
+
+    fn home_of(&self, value: usize) -> Option<Region> {
+        let (LoadedGraph { graph, segments, weights, .. }, segment) = (self.source, self.segment);
+        let (made_in, kept_until) = (segments.made_in[value], segments.kept_until[value]);
+        match graph.values()[value].home {
+            Some(Region::Weight(constant)) if weights[constant].is_none() => None,
+            home @ Some(Region::Input(_) | Region::Weight(_) | Region::Variable(_)) => home,
+            home if made_in == segment => {
+                home.or((kept_until > segment).then_some(Region::Kept(value)))
+            }
+            _ => (made_in < segment && segment <= kept_until).then_some(Region::Carried(value)),
         }
     }
 
-    fn add(&mut self, index: usize, node: &Node, lowering: &Lowering) -> Result<()> {
+    fn add_buffer(&mut self, tensor: usize, bytes: usize, home: Option<Region>) -> usize {
+        self.buffers.iter_mut().for_each(|buffers| buffers.extend([tensor]));
+        self.last_user.push(None);
+        self.workload.add_buffer(bytes, home)
+    }
+
+    /// A tensor's buffer, as the workload numbers it.
+    fn buffer_of(&mut self, tensor: usize, descs: &Chunked<TensorDesc>) -> usize {
+        let buffer = buffer_of(&self.source.graph, tensor);
+        let known = self.buffers.as_ref().map_or(Some(buffer), |all| all.get_index_of(&buffer));
+        known
+            .unwrap_or_else(|| self.add_buffer(buffer, descs[buffer].bytes(), self.home_of(buffer)))
+    }
+
+    fn add(
+        &mut self,
+        index: usize,
+        node: &Node,
+        lowering: &Lowering,
+        descs: &mut Chunked<TensorDesc>,
+    ) -> Result<()> {
+        let graph = &self.source.graph;
         for &output in &node.outputs {
-            if let Some(Region::Variable(variable)) = self.graph.home(output) {
+            if let Some(Region::Variable(variable)) = graph.home(output) {
                 self.updates[variable] = true;
             }
         }
-        let first_temporary = self.descs.len();
+        let first_temporary = descs.len();
         for &desc in &lowering.temporaries {
-            self.workload.add_buffer(desc.bytes(), None);
-            self.descs.push(desc);
+            self.add_buffer(descs.len(), desc.bytes(), None);
+            descs.push(desc);
         }
         let tensor_of = |operand: &Operand| match *operand {
             Operand::Input(port) => node.inputs[port],
             Operand::Output(port) => node.outputs[port],
             Operand::Temporary(number) => first_temporary + number,
         };
-        let buffer_of = |&tensor: &usize| buffer_of(self.graph, tensor);
         let last = lowering.tasks.len() - 1;
         for (number, task) in lowering.tasks.iter().enumerate() {
-            let tensors: SmallVec<_> =
+            let tensors: SmallVec<[usize; 4]> =
                 task.inputs.iter().chain(&task.outputs).map(tensor_of).collect();
             let input_count = task.inputs.len();
             let role = |slot| if slot < input_count { Role::Input } else { Role::Output };
             let mut uses: SmallVec<[_; 8]> = tensors
                 .iter()
-                .map(buffer_of)
+                .map(|&tensor| self.buffer_of(tensor, descs))
                 .enumerate()
                 .map(|(i, buffer)| (role(i), buffer))
                 .collect();
             let tiling = task.custom.as_ref().map_or(&[][..], |custom| &custom.tiling);
             if !tiling.is_empty() {
                 let home = Region::Tiling(self.tiling.len());
-                uses.push((Role::Tiling, self.workload.add_buffer(tiling.len(), Some(home))));
-                self.descs.push(TensorDesc::new(DType::U8, &[tiling.len()])?);
+                uses.push((Role::Tiling, self.add_buffer(descs.len(), tiling.len(), Some(home))));
+                descs.push(TensorDesc::new(DType::U8, &[tiling.len()])?);
                 self.tiling.extend(tiling);
                 self.tiling.resize(self.tiling.len().next_multiple_of(TILING_ALIGNMENT), 0);
             }
             // Observers read all of a node's tensors, and the graph's inputs at its first node.
             // Planning for that always is what keeps a plan the same with dumping on and off.
-            let graph_inputs = if self.tasks.is_empty() { self.graph.inputs() } else { &[] };
+            let graph_inputs = if self.tasks.is_empty() { graph.inputs() } else { &[] };
             let inputs = node.inputs.iter().enumerate().filter(|&(port, _)| {
                 (number == 0 || number == last)
                     && task.inputs.get(port) != Some(&Operand::Input(port))
@@ -157,10 +188,10 @@ impl<'a> Lowered<'a> {
             let observed =
                 inputs.map(|(_, value)| value).chain(graph_inputs.iter().map(|p| &p.value));
             let observed = observed.chain(node.outputs.iter().filter(|_| number == last));
-            self.last_user.resize(self.descs.len(), None);
             let this_task = Some(self.tasks.len());
             uses.iter().for_each(|&(_, buffer)| self.last_user[buffer] = this_task);
-            for buffer in observed.map(buffer_of) {
+            for &tensor in observed {
+                let buffer = self.buffer_of(tensor, descs);
                 if std::mem::replace(&mut self.last_user[buffer], this_task) != this_task {
                     uses.push((Role::Observed, buffer));
                 }

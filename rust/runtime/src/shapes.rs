@@ -9,6 +9,8 @@ use ar_core::program::Region;
 use ar_core::{DType, Error, Graph, HostBuffer, Op, Result, TensorDesc, ensure};
 use serde_json::Value as Json;
 
+use crate::chunked::Chunked;
+
 /// No parameter is longer: a slice has three numbers for each of eight axes.
 const MAX_PARAMETER_ELEMENTS: usize = 64;
 
@@ -18,14 +20,14 @@ pub(crate) fn check_parameter(desc: &TensorDesc) -> Result<()> {
 }
 
 /// What is known once the segments up to some one have been set up.
-#[derive(Clone)]
 pub(crate) struct Shapes {
     pub dim_lengths: Vec<usize>,
     /// One per value. Those of later segments are placeholders.
-    pub descs: Vec<TensorDesc>,
-    /// The operators that had late parameters, with those filled in.
+    pub descs: Chunked<TensorDesc>,
+    /// This segment's operators that had late parameters, with those filled in.
     resolved: HashMap<usize, Op>,
-    contents: HashMap<ValueId, Arc<HostBuffer>>,
+    /// One per value, from when the first is known.
+    contents: Option<Chunked<Option<Arc<HostBuffer>>>>,
 }
 
 /// A tensor of integers as a number, or as nested lists.
@@ -45,7 +47,7 @@ impl Shapes {
         let (resolved, contents) = Default::default();
         Ok(Self {
             dim_lengths: dim_lengths.to_vec(),
-            descs: graph.declared_descs(dim_lengths)?,
+            descs: Chunked::new(&graph.declared_descs(dim_lengths)?),
             resolved,
             contents,
         })
@@ -53,9 +55,19 @@ impl Shapes {
 
     /// With the values that were fetched after the last segment.
     pub fn with_fetched(&self, fetched: impl IntoIterator<Item = (ValueId, HostBuffer)>) -> Self {
-        let mut next = self.clone();
-        next.contents.extend(fetched.into_iter().map(|(value, bytes)| (value, Arc::new(bytes))));
+        let mut next = Self {
+            dim_lengths: self.dim_lengths.clone(),
+            descs: self.descs.first_items(),
+            resolved: HashMap::new(),
+            contents: self.contents.clone(),
+        };
+        fetched.into_iter().for_each(|(value, bytes)| next.know(value, Arc::new(bytes)));
         next
+    }
+
+    fn know(&mut self, value: ValueId, bytes: Arc<HostBuffer>) {
+        let blank = || Chunked::new(&vec![None; self.descs.len()]);
+        self.contents.get_or_insert_with(blank)[value] = Some(bytes);
     }
 
     pub fn op<'a>(&'a self, graph: &'a Graph, node: usize) -> &'a Op {
@@ -66,7 +78,9 @@ impl Shapes {
     fn contents_of<'a>(&'a self, graph: &'a Graph, value: ValueId) -> &'a Arc<HostBuffer> {
         match graph.home(value) {
             Some(Region::Weight(index)) => &graph.constants()[index].data,
-            _ => &self.contents[&value],
+            _ => {
+                self.contents.as_ref().and_then(|all| all[value].as_ref()).expect("it was fetched")
+            }
         }
     }
 
@@ -150,7 +164,7 @@ impl Shapes {
                 evaluate(op, &inputs, &contents, &outputs)?.into_iter().map(Arc::new).collect()
             }
         };
-        self.contents.extend(node.outputs.iter().copied().zip(results));
+        node.outputs.iter().zip(results).for_each(|(&value, bytes)| self.know(value, bytes));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ import numpy as np
 from ... import ops
 from ..._arrays import Array, DType
 from ..._graph.value import Value
-from ..._native import UnsupportedError
+from ..._native import UnsupportedError, run_nested
 from ..._run.runner import Runner
 from ...custom.specs import TensorSpec
 from ..host import HostFunction
@@ -64,10 +64,17 @@ class Subgraph:
         for at, y in enumerate(results):
             graph.output(str(at), y)
         self.kinds: list[Kind] = [(y.dtype, y.ndim) for y in results]
-        self._runner = Runner(graph)
+        self._graph, self._idle = graph, list[Runner]()
 
     def __call__(self, *arrays: Array) -> list[Any]:
-        return list(self._runner({str(at): x for at, x in enumerate(arrays)}).values())
+        # Runs that shared a runner's workspace could wait for each other for ever.
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = Runner(self._graph)
+        results = run_nested(runner, {str(at): x for at, x in enumerate(arrays)})
+        self._idle.append(runner)
+        return list(results.values())
 
 
 def on_host(
@@ -76,15 +83,18 @@ def on_host(
     """Two operators: one runs it and tells the results' shapes, and the other delivers them."""
     tickets, held = itertools.count(), dict[int, list[Array]]()
 
+    def run_on_copies(views: Sequence[Array]) -> list[Array]:
+        """The views are memory of the run around it."""
+        return run(*map(np.array, views))
+
     def shapes(*arrays: Array) -> list[Any]:
         # Those of a run that failed in between are not kept for long.
         held.pop((ticket := next(tickets)) - 16, None)
-        # The inputs are views, which end with this call.
-        results = held[ticket] = [np.array(y) for y in run(*arrays)]
+        results = held[ticket] = run_on_copies(arrays)
         return [ticket, *(y.shape for y in results)]
 
     def deliver(ticket: Array, *arrays: Array) -> Any:
-        results = held.pop(ticket.item(), None) or run(*arrays[len(kinds) :])
+        results = held.pop(ticket.item(), None) or run_on_copies(arrays[len(kinds) :])
         return results if len(kinds) > 1 else results[0]
 
     def specs(_: TensorSpec, *given: TensorSpec) -> list[TensorSpec]:

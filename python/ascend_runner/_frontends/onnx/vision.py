@@ -263,7 +263,15 @@ def _deform_conv(
     grid = moves + places.astype(moves.dtype)
     grid = grid[..., ::-1].reshape(sets, *[1] * (axes - 1), taps * windows, axes)
     planes = widened(x).reshape(sets, channels // offset_group, *spatial)
-    sampled = apply("GridSample", planes, grid, mode="linear", outside="zeros", align_corners=False, is_in_pixels=True)
+    sampled = apply(
+        "GridSample",
+        planes,
+        grid,
+        mode="linear",
+        outside="zeros",
+        align_corners=False,
+        is_in_pixels=True,
+    )
     sampled = sampled.reshape(sets, channels // offset_group, taps, windows)
     sampled = sampled if mask is None else sampled * mask.reshape(sets, 1, taps, windows)
     y = widened(weight).reshape(group, count // group, -1) @ sampled.reshape(

@@ -3,7 +3,7 @@
 use ar_core::Op;
 use ar_core::op::BinaryFn::{Maximum, Minimum};
 use ar_core::op::UnaryFn::{Gelu, GeluTanh, Relu, Sigmoid, Silu};
-use ar_core::op::{Activation, Conv, HardSigmoid};
+use ar_core::op::{Activation, Conv, HardSigmoid, Pads};
 
 use super::activations::same_dims;
 use super::rule::{Fusion, Input, Match, Refusal, Rule, require};
@@ -43,6 +43,32 @@ fn rule(
 
 fn turn_on(flag: &mut bool) -> bool {
     !std::mem::replace(flag, true)
+}
+
+/// Models that come from TensorFlow pad in a node of its own.
+pub(super) fn padding() -> Rule {
+    let padded = || op!(Pad, any("x"), 0.0.into()).named("padded");
+    let forms =
+        [op!(Conv, padded(), any("weight")), op!(Conv, padded(), any("weight"), any("bias"))];
+    rule("a convolution with its padding", either(forms).named("convolution"), |found| {
+        let (Some(Op::Pad(pad)), Some(Op::Conv(conv))) =
+            (found.op("padded"), found.op("convolution"))
+        else {
+            unreachable!("the pattern has both")
+        };
+        let (mut conv, sides) = (conv.clone(), [&pad.before, &pad.after]);
+        let is_outward =
+            sides.iter().all(|side| side[..2] == [0, 0] && side.iter().all(|&x| x >= 0));
+        require(is_outward, "it trims, or pads batches or channels")?;
+        let Pads::Fixed(pads) = &mut conv.window.pads else {
+            return Err("its pads follow from the shape");
+        };
+        for (axis, pair) in pads.iter_mut().enumerate() {
+            *pair = [0, 1].map(|side| pair[side] + sides[side][axis + 2] as usize);
+        }
+        let inputs = ["x", "weight", "bias"].into_iter().filter_map(|name| found.found.get(name));
+        Ok(Fusion::new(conv, inputs.map(Into::into)))
+    })
 }
 
 pub(super) fn scale() -> Rule {

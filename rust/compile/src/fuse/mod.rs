@@ -22,6 +22,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         activations::gelu_tanh(),
         activations::silu(),
         convolutions::hard_swish(),
+        convolutions::padding(),
         convolutions::scale(),
         convolutions::shift(),
         convolutions::residual(),

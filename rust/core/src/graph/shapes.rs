@@ -1,5 +1,7 @@
 //! From the shapes of a graph's inputs to the shape of every value.
 
+use std::ops::Index;
+
 use smallvec::SmallVec;
 
 use super::{Graph, Node, ValueId};
@@ -86,7 +88,7 @@ impl Graph {
         &self,
         node: &Node,
         op: &Op,
-        descs: &[TensorDesc],
+        descs: &impl Index<ValueId, Output = TensorDesc>,
         dim_lengths: &[usize],
     ) -> Result<SmallVec<[TensorDesc; 2]>> {
         let inputs: SmallVec<[_; 3]> =

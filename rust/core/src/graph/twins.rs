@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::mem::discriminant;
+use std::ops::Index;
 
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
@@ -40,7 +41,12 @@ impl Twins {
     }
 
     /// An earlier node that has the same operator, and by `descs` the same inputs.
-    pub fn earlier(&self, graph: &Graph, node: usize, descs: &[TensorDesc]) -> Option<usize> {
+    pub fn earlier(
+        &self,
+        graph: &Graph,
+        node: usize,
+        descs: &impl Index<usize, Output = TensorDesc>,
+    ) -> Option<usize> {
         let first = self.0[node];
         let [own, theirs] = [node, first].map(|node| &graph.nodes[node].inputs);
         let is_same = |(&a, &b): (&usize, &usize)| a == b || descs[a] == descs[b];

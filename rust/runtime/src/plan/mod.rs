@@ -53,7 +53,6 @@ impl Plan {
         device: &Arc<dyn Device>,
         options: Options,
     ) -> Result<Self> {
-        shapes.descs.truncate(source.graph.values().len());
         let LoadedGraph { graph, segments, twins, runner_id, planner, .. } = &*source;
         let alike =
             shapes.add_segment((graph, segments, twins), segment, *runner_id, options.evaluate);
@@ -61,10 +60,13 @@ impl Plan {
             Shapes::written_error(graph, &shapes.dim_lengths, *runner_id, options.evaluate)
                 .unwrap_or(error)
         })?;
-        let Lowered { descs, workload, tasks, kernels, mut tiling, updates, .. } =
+        let Lowered { buffers, workload, tasks, kernels, mut tiling, updates, .. } =
             Lowered::of(&source, segment, &mut shapes, &alike, &**device)?;
-        shapes.descs = descs;
-        let (program, layout) = planner.plan(&workload, |node| graph.label(node, *runner_id))?;
+        let (mut program, layout) =
+            planner.plan(&workload, |node| graph.label(node, *runner_id))?;
+        if let Some(buffers) = buffers {
+            program.args.iter_mut().for_each(|arg| arg.buffer = arg.buffer.map(|at| buffers[at]));
+        }
         let program = Arc::new(program);
         tiling.resize(ar_plan::align(tiling.len())?, 0);
         let upload =
