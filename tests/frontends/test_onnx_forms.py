@@ -139,7 +139,8 @@ def test_scans_and_sequences_of_any_length(device, unrolled, monkeypatch):
 
 
 def test_files_as_tools_write_them(device):
-    model = parse("""(float[n, 2] x, float[n, 2] z, float[2] w = {1, 2}) => (float[?, ?] y, float[2] most)
+    model = parse("""(float[n, 2] x, float[n, 2] z, float[2] w = {1, 2})
+    => (float[?, ?] y, float[2] most)
     <int64[1] axes = {0}> {
         y = MatMul(scaled, turned)
         turned = Transpose(z)

@@ -14,6 +14,7 @@ impl Executable for CpuExecutable {
         // Waking a thread costs far more than a small plan, so a waiting caller does the work.
         let inline = match launch.pace {
             Pace::Background => false,
+            _ if ar_core::task::is_nested_run() => true,
             Pace::Blocking => self.lanes.len() == 1 && self.cost < LONG_RUN,
             Pace::NodeByNode => true,
         };
