@@ -108,6 +108,23 @@ def test_random_numbers_are_no_fault(device):
     assert runner(inputs)["y0"].max() < 1
 
 
+FIXED_SHAPES = [
+    *[
+        "max_pool",
+        "avg_pool",
+        "conv",
+        "conv_transpose",
+        "resize",
+        "attention",
+        "GridSample",
+        "Recurrent",
+        "SumPool",
+    ],
+    "Quantize, DynamicQuantize, PackedMatMul",
+    "MoeRoute, MoeSort, MoeCombine",
+]
+
+
 def built_in_cases(n):
     """Each takes two values of `n` by `n`."""
     own_shapes = (
@@ -116,7 +133,7 @@ def built_in_cases(n):
     shapeless = {**samples.ANY_NUMBER, **samples.FLOATS}
     for name in *own_shapes.split(), "linear", "layer_norm", "reshape_and_cache, paged_attention":
         del shapeless[name]
-    for name in "Pad", "AddNorm", "Rotate", "Attention":
+    for name in "Pad", "AddNorm", "Rotate", "Attention", *FIXED_SHAPES:
         del shapeless[name]
     at = np.arange(n, dtype="int32")[::-1]
 
@@ -151,6 +168,11 @@ def built_in_cases(n):
         "linear": lambda x, y: [ops.linear(x, y, y[0]), ops.linear(x[:1], y)],
         "layer_norm": lambda x, y: ops.layer_norm(x, y[0], y[-1]),
         "rope": rotate,
+        "windows": lambda x, y: [
+            ops.conv(x[None, None], ops.broadcast_to(y[0, 0], (2, 1, 3, 3)), None, 2, 1),
+            ops.max_pool(x[None, None], 3, 2, 1),
+            ops.avg_pool(x[None, None], 3, 2, 1),
+        ],
         "attention": attend,
         "Pad": lambda x, y: apply("Pad", x, y[0, 0], before=[1, 0], after=[0, 3], mode="constant"),
         "AddNorm": lambda x, y: apply_many(
@@ -171,6 +193,16 @@ def test_every_built_in_operator_passes(device, rng, length):
             results = runner(inputs)
             for name, plain in ar.Runner(graph_of(case, *arrays), device)(inputs).items():
                 assert_same(results[name], plain)
+
+
+@pytest.mark.parametrize("name", FIXED_SHAPES)
+def test_the_other_operators_pass_at_their_samples_shapes(device, rng, name):
+    case = (samples.ANY_NUMBER | samples.FLOATS)[name]
+    arrays = [random_array(rng, samples.SHAPE, "float16") for _ in "xy"]
+    runner, inputs = checked(device, case, *arrays)
+    results = runner(inputs)
+    for output, plain in ar.Runner(graph_of(case, *arrays), device)(inputs).items():
+        assert_same(results[output], plain)
 
 
 def test_a_checked_decoder_gives_the_same_tokens_and_dump(tmp_path, device):

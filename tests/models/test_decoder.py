@@ -71,14 +71,11 @@ def test_generation_stops_at_an_end_token(tmp_path):
     [
         ({"model_type": "gemma"}, "model_type='gemma'"),
         ({"hidden_act": "gelu", "rope_interleaved": True}, "hidden_act.*rope_interleaved"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling of type 'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "rope_scaling of type 'longrope'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"model_type": "mistral", "sliding_window": 4}, "sliding_window of 4"),
-        (
-            {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": True},
-            "sliding_window",
-        ),
+        ({"num_experts": 4, "scoring_func": "tanh"}, "scoring_func.*num_experts"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"edit": lambda w: w.update({"model.q_norm.weight": np.ones(8)})}, "q_norm"),
         ({"edit": lambda w: w.update({"lm_head.weight": np.ones(8, "int8")})}, "quantised"),
     ],

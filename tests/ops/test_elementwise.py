@@ -159,5 +159,6 @@ def test_tensors_large_enough_for_several_cores(device, rng, dtype, other):
 def test_boolean_operators(device):
     x, y = np.array([True, True, False, False]), np.array([True, False, True, False])
     assert_same(evaluate(device, lambda x, y: (x & ~y) | (~x & y), x, y), x ^ y)
-    with pytest.raises(ar.UnsupportedError, match=r"bitwise_and.*int64"):
-        evaluate(device, lambda x: x & 1, np.arange(3))
+    for dtype in "int8", "uint16", "int64":
+        a, b = np.arange(-20, 20).astype(dtype), np.arange(40, dtype=dtype) * 3
+        assert_same(evaluate(device, lambda x, y: (x & ~y) ^ (y | 5), a, b), (a & ~b) ^ (b | 5))

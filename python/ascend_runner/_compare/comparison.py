@@ -91,6 +91,8 @@ class Comparison:
         """The first cause's operator."""
         self.causes: list[Cause] = []
         """In order of execution. Their consequences are not listed."""
+        self.quantisation_losses: dict[str, float] = {}
+        """By quantised layer, its error against the golden float layer on the same input."""
         self.ties: list[str] = []
         """The operators at which rounding tipped a choice between nearly equal values."""
         if search is None or overview["are_loose"] or overview["is_quiet"]:
@@ -98,6 +100,7 @@ class Comparison:
         else:
             self._findings = findings = search(self._evidence)
             self.causes, self.ties = [cause for _, cause in findings.causes], findings.ties
+            self.quantisation_losses = findings.losses
             self.first_divergence = self.causes[0].op if self.causes else None
             self.status = (
                 1 if self.causes else 2 if findings.gaps or not overview["is_whole"] else 0
@@ -156,6 +159,9 @@ class Comparison:
             "causes": text.strict([asdict(cause) for cause in self.causes]),
             "first_divergence": self.first_divergence,
             "ties": self.ties,
+            "quantisation_losses": {
+                k: x if math.isfinite(x) else str(x) for k, x in self.quantisation_losses.items()
+            },
             "not_judged": dict(self._findings.gaps) if self._findings is not None else {},
             **{key: self._overview[key] for key in (*kept, "problems", "notes")},
         }

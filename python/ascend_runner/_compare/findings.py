@@ -47,6 +47,8 @@ class Findings:
     """The final output with the largest error."""
     bands: dict[int, float] = field(default_factory=dict)
     """By node, the relative error that rounding explains there."""
+    losses: dict[str, float] = field(default_factory=dict)
+    """By quantised layer, its error against the float layer on the same input."""
     blamed: dict[int, Kind] = field(default_factory=dict)
     _causes: dict[object, tuple[int, Cause]] = field(default_factory=dict)
 

@@ -9,6 +9,7 @@ from .flow import Flow
 from .inputs import Inputs
 from .operators import Operators
 from .precision import Losses
+from .quantised import find_quantised_causes, is_against_float
 from .recomputing import recomputed
 from .unpaired import judge_unpaired
 
@@ -18,6 +19,9 @@ def find_causes(
 ) -> Findings:
     """With `has_tolerance`, the user has given one, and what is within it is no cause."""
     findings, flow, nodes = Findings(evidence, has_tolerance), Flow(evidence), evidence.nodes
+    if is_against_float(evidence):
+        find_quantised_causes(evidence, findings, progress)
+        return findings
     losses = Losses(flow, findings)
     inputs = Inputs(flow, findings, losses)
     operators = Operators(flow, findings, losses, inputs, recomputed(evidence, progress))

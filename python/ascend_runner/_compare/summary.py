@@ -127,7 +127,9 @@ def _no_cause(overview: Overview, findings: Findings) -> list[str]:
     if overview["first_difference"] is None and not (findings.final and findings.final.relative):
         return [_agreement(overview, is_whole)]
     lines = [
-        "No cause: only rounding differs." if is_whole else "No cause in what could be judged."
+        f"No cause: only {'quantisation' if findings.losses else 'rounding'} differs."
+        if is_whole
+        else "No cause in what could be judged."
     ]
     if final := findings.final:
         verb = " differs" if final.state == "data" else "'s statistics differ"
@@ -167,6 +169,9 @@ def by_causes(
     ]
     sections = {
         "Other causes": others,
+        "Layers that lose most by quantisation": [
+            f"{percent(loss)}: {name}" for name, loss in Counter(findings.losses).most_common(5)
+        ],
         "Not judged": [f"{count:,}: {reason}" for reason, count in findings.gaps.most_common()],
         "Unpaired": _unpaired(overview) if findings.gaps else [],
     }

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,9 +18,6 @@ from .. import _native
 from .._arrays import DType, as_dtype, to_json
 from .._native import Error
 from .value import Value
-
-if TYPE_CHECKING:
-    from .._run.variants import Variants
 
 _PACKAGE = Path(__file__).parents[1]
 # The models are users of the graph, so their own lines are the ones to record.
@@ -60,6 +57,19 @@ def _naming(kind: str, name: str) -> Iterator[None]:
 
 def _shape_json(shape: Sequence[int | str] | int) -> str:
     return to_json([shape] if isinstance(shape, int | str | np.integer) else shape)
+
+
+class Variants(Protocol):
+    """The further graphs of an imported model that is not one graph for all inputs."""
+
+    is_open: bool
+    """Whether every call needs one. The first graph then has only the inputs and outputs."""
+
+    def key_for(self, inputs: Mapping[str, Any], is_setup: bool) -> Hashable:
+        """Equal for inputs that one graph serves. None if that is the first graph."""
+
+    def graph_for(self, inputs: Mapping[str, Any], is_setup: bool) -> Graph | None:
+        """None if it turns out to depend on more than the key has, which has now changed."""
 
 
 class Graph:

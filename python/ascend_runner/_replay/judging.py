@@ -12,11 +12,11 @@ from .._arrays import Array, as_dtype
 from .._dumps.binfile import StoredTensor
 from .._dumps.read import DumpedOperator, DumpedTensor
 from .._native import Error, UnsupportedError
-from . import composites, pytorch
+from . import pytorch
 from .engine import Engine
 from .expected import NotCovered, Reading, Unchecked
 from .recorded import Recorded
-from .table import HOST, MAPPINGS
+from .table import COMPOSITES, HOST, MAPPINGS
 from .tally import ReplayedTensor, Tally, shapes_agree
 from .tiles import Shape, logical_shape
 
@@ -181,7 +181,7 @@ def _verdict(node: DumpedOperator, engine: Engine) -> ReplayedOperator:
             f"{node.type} is not covered; if it is a graph, dump its children (save_child)"
         )
     _check_covered(Recorded(node.type, node.params, (), (), engine))
-    is_composite = node.type.removesuffix("Operation") in composites.MAPPINGS
+    is_composite = node.type.removesuffix("Operation") in COMPOSITES
     if is_composite and node._keeps_params and node.params is None:
         raise Unchecked("its op_param.json is lost")
     so_far: list[ReplayedTensor] = []

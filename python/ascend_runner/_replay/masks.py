@@ -22,9 +22,15 @@ def _hidden_unless(is_seen: Any) -> Array:
     return np.where(is_seen, 0, -np.inf)
 
 
-def up_to(lengths: Array) -> Bias:
-    """Each query sees its own number of keys."""
-    return lambda _, rows: _hidden_unless(np.arange(lengths.max()) < lengths[rows, None])
+def up_to(lengths: Array, window: int = 0) -> Bias:
+    """Each query sees its own number of keys, or the last `window` of those."""
+    keys = np.arange(lengths.max())
+
+    def bias(_: slice, rows: Array) -> Array:
+        behind = lengths[rows, None] - keys
+        return _hidden_unless((behind > 0) & (behind <= (window or len(keys))))
+
+    return bias
 
 
 def read(op: Recorded, stored: StoredTensor, batches: int, heads: int | None) -> Array:

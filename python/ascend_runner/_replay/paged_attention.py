@@ -48,6 +48,7 @@ def paged_attention(op: Recorded) -> Iterator[Reading]:
     kind, shared = op.param("maskType", 0), op.param("mlaVHeadSize", 0)
     if kind not in range(6):
         op.require(maskType=0)
+    window = op.param("windowSize", 0)
     op.assumed = "qScale=1"
     names = [
         *("query", "key", not shared and "value", "blockTable", "contextLen", kind and "mask"),
@@ -84,10 +85,12 @@ def paged_attention(op: Recorded) -> Iterator[Reading]:
             yield Reading(shapes, attend(op, sequences, scale))
     elif not op.run.is_reference and logn is None:
         arrays = query, keys, values, table, lengths
-        yield Reading.exactly(op.run(ops.paged_attention, *arrays, scale=scale))
+        yield Reading.exactly(
+            op.run(ops.paged_attention, *arrays, scale=scale, window=window or None)
+        )
     else:
         # A prompt's tokens share their blocks, and differ only in how far they see.
         changes = (table[1:] != table[:-1]).any(1).nonzero()[0] + 1
         groups = itertools.pairwise([0, *changes, len(table)] if len(table) else [])
-        sequences = (sequence(a, b, masks.up_to(lengths[a:b])) for a, b in groups)
+        sequences = (sequence(a, b, masks.up_to(lengths[a:b], window)) for a, b in groups)
         yield Reading(shapes, attend(op, sequences, scale))

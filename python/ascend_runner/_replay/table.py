@@ -3,7 +3,18 @@
 import numpy as np
 
 from .._frontends import host
-from . import composites, movement, norms, ordering, pointwise, products, reductions, rope, windows
+from . import (
+    composites,
+    movement,
+    norms,
+    ordering,
+    packed,
+    pointwise,
+    products,
+    reductions,
+    rope,
+    windows,
+)
 from .expected import Part, Reading
 from .paged_attention import paged_attention
 from .recorded import Mapping, Recorded
@@ -47,9 +58,11 @@ _ATB: dict[str, Mapping] = {
 }
 
 # Ours, where ATB has none and the parameters matter.
+COMPOSITES = composites.MAPPINGS | windows.MAPPINGS | packed.MAPPINGS
+"""Operators of ours that cannot be read without their parameters."""
+
 _OWN: dict[str, Mapping] = {
-    **composites.MAPPINGS,
-    **windows.MAPPINGS,
+    **COMPOSITES,
     "ArgMax": ordering.position("argmax"),
     "ArgMin": ordering.position("argmin"),
     "ConcatMany": movement.concat,

@@ -16,6 +16,7 @@ from .._dumps import config as dump_config
 from .._graph.graph import Graph
 from .._graph.value import Value
 from .._native import Error, Tensor
+from .variants import VariantCalls
 
 atexit.register(_native.drain)
 
@@ -100,9 +101,7 @@ class Runner(_native.Runner):
         options = (bool(reuse_memory), cache_size, bool(sync_each_node), bool(check))
         shortcuts = (bool(capture), bool(reuse_executors))
         if graph._variants is not None and cls is Runner:
-            from .variants import VariantRunner
-
-            cls = VariantRunner  # type: ignore[assignment]
+            cls = _VariantRunner  # type: ignore[assignment]
         settings = (device, *options, *shortcuts, _internal, changes)
         self: Any = super().__new__(cls, graph._core, _operators(graph), *settings)
         if graph._variants is not None:
@@ -165,3 +164,7 @@ class Runner(_native.Runner):
 
     def __repr__(self) -> str:
         return f"<Runner {self.name} on {self.device}>"
+
+
+class _VariantRunner(VariantCalls, Runner):
+    pass

@@ -90,17 +90,81 @@ def _convolutions(x: Value, y: Value) -> list[Value]:
 
 
 def _recurrent(x: Value, y: Value) -> list[Value]:
-    weights = y[:8, :4], y[4:, 4:6], y[0, :16], y[:3, 8:10], y[3:6, 8:10]
-    return apply_many(
-        "Recurrent",
-        *(x[:, :4].reshape(4, 3, 4), *weights),
-        cell="lstm",
-        activations=["sigmoid", "tanh", "tanh"],
-        is_reversed=False,
-        clip=None,
-        has_lengths=False,
-        has_peepholes=False,
+    def layer(cell: str, gates: int, *activations: str) -> list[Value]:
+        weights = y[: 2 * gates, :4], y[4 : 4 + 2 * gates, 4:6], y[0, : 4 * gates]
+        states = [y[:3, 8:10], y[3:6, 8:10]][: 1 + (cell == "lstm")]
+        options = {"is_reversed": False, "clip": None, "has_lengths": False, "has_peepholes": False}
+        inputs = x[:, :4].reshape(4, 3, 4), *weights, *states
+        return apply_many(
+            "Recurrent", *(z / 2 for z in inputs), cell=cell, activations=activations, **options
+        )
+
+    return [
+        *layer("lstm", 4, "sigmoid", "tanh", "tanh"),
+        *layer("gru", 3, "sigmoid", "tanh"),
+        *layer("rnn", 1, "tanh"),
+    ]
+
+
+def _sum_pool(x: Value, _: Value) -> Value:
+    window = {"strides": [2], "dilations": [1], "pads": [[1, 1]]}
+    return apply("Pool", x.reshape(2, 6, 32), function="sum", kernel=[3], **window)
+
+
+def _quantised(x: Value, y: Value) -> list[Value]:
+    rng, plain = np.random.default_rng(0), {"has_bias": False, "is_grouped": False}
+    weight, scale = (
+        rng.integers(-128, 128, (8, 32), "int8"),
+        rng.uniform(0.001, 0.002, 8).astype("float32"),
     )
+    form = {"form": "integer", "dtype": x.dtype, "is_int4": False}
+    rows, by_row = apply_many("DynamicQuantize", x)
+    fixed = apply("Quantize", x, np.full(1, 1 / 32, "float32"), np.full(1, 3, "int32"))
+    halves = scale[:, None].astype(x.dtype), np.full((8, 1), 5, x.dtype)
+    return [
+        apply("PackedMatMul", rows, weight, scale, by_row, **form, has_token_scale=True, **plain),
+        apply(
+            "PackedMatMul",
+            fixed,
+            weight,
+            scale,
+            np.arange(8, dtype="int32"),
+            **form,
+            has_token_scale=False,
+            has_bias=True,
+            is_grouped=False,
+        ),
+        apply("PackedMatMul", y, weight, *halves, form="scaled", group_size=32, **plain),
+    ]
+
+
+def _experts(x: Value, y: Value) -> list[Value]:
+    # Nearly equal scores could be chosen in either order.
+    logits = x.graph._literal(
+        np.random.default_rng(0).permuted(np.tile(np.arange(4, dtype="float32"), (12, 1)), axis=1)
+    )
+    groups = {"groups": 2, "kept_groups": 1, "summed": 1}
+    weights, choices = apply_many(
+        "MoeRoute",
+        logits + ops.tanh(x[:, :4]) / 4,
+        count=2,
+        is_sigmoid=False,
+        has_bias=False,
+        normalizes=True,
+        scale=2,
+        **groups,
+    )
+    rows, places, counts = apply_many("MoeSort", x, choices, experts=4)
+    results = apply(
+        "PackedMatMul",
+        rows,
+        y.reshape(4, 3, 32),
+        counts,
+        form="float",
+        has_bias=False,
+        is_grouped=True,
+    )
+    return [apply("MoeCombine", results, places, weights)]
 
 
 def _bitwise(x: Value, y: Value) -> list[Value]:
@@ -208,6 +272,9 @@ FLOATS: dict[str, Case] = {
         for is_swish in (False, True)
     ],
     "Recurrent": _recurrent,
+    "SumPool": _sum_pool,
+    "Quantize, DynamicQuantize, PackedMatMul": _quantised,
+    "MoeRoute, MoeSort, MoeCombine": _experts,
     "Atan": lambda x, _: apply("Unary", x, function="atan"),
     "(inverse and hyperbolic formulas)": lambda x, _: [
         apply(

@@ -3,38 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
-from .._graph.graph import Graph
+from .. import _native
+from .._graph.graph import Graph, Variants
 from .._native import Error, Plan
-from .runner import Runner
 
 _KEPT_VARIANTS = 16
 
 
-class Variants(Protocol):
-    is_open: bool
-    """Whether every call needs one. The first graph then has only the inputs and outputs."""
-
-    def key_for(self, inputs: Mapping[str, Any], is_setup: bool) -> Hashable:
-        """Equal for inputs that one graph serves. None if that is the first graph."""
-
-    def graph_for(self, inputs: Mapping[str, Any], is_setup: bool) -> Graph | None:
-        """None if it turns out to depend on more than the key has, which has now changed."""
-
-
-class VariantRunner(Runner):
+class VariantCalls(_native.Runner):
     """Hands a call that its own graph cannot take to a runner of one that can."""
 
     _variants: Variants
-    _new_runner: Callable[[Graph], Runner]
-    _runners: dict[Hashable, Runner]
+    _new_runner: Callable[[Graph], _native.Runner]
+    _runners: dict[Hashable, _native.Runner]
 
     def __call__(self, inputs: Any = None, /, **named: Any) -> Any:
-        return self._by_variant(Runner.__call__, inputs, named)
+        return self._by_variant(_native.Runner.__call__, inputs, named)
 
     def setup(self, inputs: Any = None, /, **named: Any) -> Plan:
-        plan: Plan = self._by_variant(Runner.setup, inputs, named)
+        plan: Plan = self._by_variant(_native.Runner.setup, inputs, named)
         return plan
 
     def _by_variant(self, method: Callable[..., Any], inputs: Any, named: dict[str, Any]) -> Any:
@@ -45,7 +34,7 @@ class VariantRunner(Runner):
             except Error as error:
                 refusal = error
         given = {**inputs, **named} if isinstance(inputs, Mapping) else named
-        is_setup = method is Runner.setup
+        is_setup = method is _native.Runner.setup
         if refusal is None:
             return method(self._runner_for(given, is_setup), inputs, **named)
         try:
@@ -55,7 +44,7 @@ class VariantRunner(Runner):
             raise type(error)(f"{refusal}. Built for these inputs: {error}") from None
         raise refusal
 
-    def _runner_for(self, given: Mapping[str, Any], is_setup: bool) -> Runner:
+    def _runner_for(self, given: Mapping[str, Any], is_setup: bool) -> _native.Runner:
         key = self._variants.key_for(given, is_setup)
         if (runner := self._runners.pop(key, None)) is None:
             if (graph := self._variants.graph_for(given, is_setup)) is None:
@@ -69,4 +58,4 @@ class VariantRunner(Runner):
     def _nodes(self) -> Any:
         """Those of the latest call."""
         latest = [*self._runners.values()][-1:] if self._variants.is_open else []
-        return Runner._nodes(*latest or [self])
+        return _native.Runner._nodes(*latest or [self])

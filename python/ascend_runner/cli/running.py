@@ -23,9 +23,35 @@ _optimize_option = click.option(
 )
 
 
+def _token_ids(text: str) -> list[int]:
+    items = text.strip().strip("[]").replace(",", " ").split()
+    if not all(item.isdecimal() and len(item) < 12 for item in items):
+        raise ValueError(f"given {text!r}, expected token ids such as 1,15,27")
+    return list(map(int, items))
+
+
+_layers_option = click.option(
+    "--layers", type=click.IntRange(min=1), help="Load only a decoder's first N layers."
+)
+
+
 @commands.command()
 @click.argument("model")
-@click.option("--prompt", required=True, help="The text to continue. No chat template is applied.")
+@click.option("--prompt", multiple=True, help="A text to continue. Several make one batch.")
+@click.option(
+    "--prompt-ids", multiple=True, type=_token_ids, metavar="IDS", help="A prompt as token ids."
+)
+@click.option("--chat", is_flag=True, help="Put each prompt into the model's chat template.")
+@click.option("--temperature", type=float, default=0.0, help="Sample, if it is above 0.")
+@click.option("--top-k", type=int, default=0, help="Sample from only that many tokens.")
+@click.option(
+    "--top-p", type=float, default=1.0, help="Sample from only that share of the probability."
+)
+@click.option("--seed", type=int, help="Make sampling repeatable.")
+@click.option(
+    "--forced-ids", type=_token_ids, default="", metavar="IDS", help="The first new tokens."
+)
+@_layers_option
 @click.option("--max-new-tokens", type=click.IntRange(min=0), default=32, show_default=True)
 @click.option(
     "--dtype",
@@ -43,31 +69,33 @@ _optimize_option = click.option(
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end.")
 def generate(
     model: str,
-    prompt: str,
+    prompt: tuple[str, ...],
+    prompt_ids: tuple[list[int], ...],
+    forced_ids: list[int],
     max_new_tokens: int,
-    dtype: str,
-    device: str,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Continue a text greedily with a Llama-family MODEL: a Hugging Face name or a folder."""
-    on_text = None if as_json else lambda text: click.echo(text, nl=False, color=True)
+    """Continue texts with a language MODEL: a Hugging Face name or a folder."""
+    prompts: list[str | list[int]] = [*prompt, *prompt_ids]
+    if not prompts:
+        raise click.UsageError("give --prompt or --prompt-ids")
+    choosing = {key: options.pop(key) for key in ("chat", "temperature", "top_k", "top_p", "seed")}
+    is_streamed = len(prompts) == 1 and not as_json
+    on_text = (lambda _, text: click.echo(text, nl=False, color=True)) if is_streamed else None
     with dump_as_asked(options) as dumped:
-        result = ar.generate(
-            model,
-            prompt,
-            max_new_tokens,
-            dtype=dtype,
-            device=device,
-            on_text=on_text,
-            **options,
+        decoder = ar.Decoder(model, **options)
+        results = decoder.generate_batch(
+            prompts, max_new_tokens, forced=forced_ids, on_text=on_text, **choosing
         )
-        if not as_json:
-            click.echo()
+        for result in [] if as_json else results:
+            click.echo("" if is_streamed else result.text, color=True)
     if as_json:
         fields = ("prompt_ids", "token_ids", "text", "stop_reason")
-        click.echo(json.dumps({name: getattr(result, name) for name in fields}))
-    click.echo(f"{len(result.token_ids)} tokens in {result.seconds:.2f} s on {device}", err=True)
+        found = [{name: getattr(result, name) for name in fields} for result in results]
+        click.echo(json.dumps({"results": found} if found[1:] else found[0]))
+    count = sum(len(result.token_ids) for result in results)
+    click.echo(f"{count} tokens in {results[0].seconds:.2f} s on {options['device']}", err=True)
     if dumped:
         size = f"{dumped.bytes / 1e6:.1f} MB"
         click.echo(
@@ -171,6 +199,7 @@ def _lengths(names: list[str], given: dict[str, int]) -> dict[str, int]:
 @click.argument("model")
 @click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
 @_dim_option
+@_layers_option
 @click.option("--device", default="cpu", show_default=True)
 @_optimize_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -178,6 +207,7 @@ def plan(
     model: str,
     inputs: tuple[str, ...],
     dim: dict[str, int],
+    layers: int | None,
     device: str,
     optimize: bool,
     as_json: bool,
@@ -190,9 +220,11 @@ def plan(
     is_onnx = Path(model).is_file() or model.lower().endswith(".onnx")
     if inputs and not is_onnx:
         raise click.UsageError("input files go with an ONNX model")
+    if layers and is_onnx:
+        raise click.UsageError("--layers goes with a decoder")
     if not is_onnx:
         tokens = _lengths(["tokens"], dim)["tokens"]
-        planned = ar.Decoder(model, device=device, optimize=optimize).plan(tokens)
+        planned = ar.Decoder(model, device=device, layers=layers, optimize=optimize).plan(tokens)
     elif inputs:
         graph = ar.from_onnx(model)
         _check_dims(_dim_names(graph), dim)

@@ -1,4 +1,4 @@
-"""Llama-family decoders. Their libraries (the `models` extra) are imported on first use."""
+"""Decoder language models. Their libraries (the `models` extra) are imported on first use."""
 
 from .decoder import DTYPES, Decoder, Generation, generate
 

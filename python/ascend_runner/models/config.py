@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from .._arrays import Array
 from .._native import Error, UnsupportedError
+from . import rope
+from .families import FAMILIES, Family
+from .fields import field
 from .files import ModelFiles, read_json
 
-T = TypeVar("T", int, float, bool)
-
-MODEL_TYPES = ("llama", "mistral", "qwen2")
-ROPE_TYPES = ("default", "linear", "llama3")
-_TRAINED = "original_max_position_embeddings"
+_EXPERT_COUNTS = "n_routed_experts", "num_local_experts", "num_experts"
 
 # Keys that change the maths, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -25,22 +20,47 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "is_causal": (True,),
     "use_mrope": (False,),
-    "attention_multiplier": (),
-    "attn_logit_softcapping": (),
-    "dual_chunk_attention_config": (),
+    "use_qk_norm": (False,),
+    "moe_layer_freq": (1,),
+    "topk_method": ("greedy",),
+    "scoring_func": (),
     "embedding_multiplier": (1,),
-    "final_logit_softcapping": (),
     "logits_scaling": (1,),
-    "num_experts": (),
-    "num_local_experts": (),
-    "quantization": (),
-    "quantization_config": (),
     "residual_multiplier": (1,),
+    **dict.fromkeys(
+        ["attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping"], ()
+    ),
+    **dict.fromkeys(
+        ["dual_chunk_attention_config", "index_topk", "llama_4_scaling_beta", "swiglu_limit"], ()
+    ),
+    **dict.fromkeys(["quantization", "quantization_config", "quantize", *_EXPERT_COUNTS], ()),
 }
 
 
 @dataclass(frozen=True)
+class Latent:
+    """Attention whose cache holds one compressed vector for all heads."""
+
+    query_rank: int
+    """0 if queries are not compressed."""
+    rank: int
+    unrotated_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    width: int
+    shared: int
+    layers: frozenset[int]
+    routing: dict[str, Any]
+    """The parameters of the operator that chooses."""
+
+
+@dataclass(frozen=True)
 class Config:
+    family: Family
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -49,116 +69,143 @@ class Config:
     kv_heads: int
     head_size: int
     eps: float
-    inverse_frequencies: Array
+    rope: rope.Rope
+    rotates_neighbours: bool
+    norms_queries_and_keys: bool
+    latent: Latent | None
+    experts: Experts | None
     biased: frozenset[str]
     """The projections that have a bias."""
     tied_embeddings: bool
-    max_positions: int
-    sliding_window: int | None
+    windows: list[int | None]
+    """For each layer, how many positions a token sees."""
+    float8_block: tuple[int, int] | None
     end_tokens: frozenset[int]
 
     @staticmethod
-    def read(files: ModelFiles) -> Config:
-        path = files.path("config.json")
-        raw = read_json(path)
+    def read(files: ModelFiles, layers: int | None = None) -> Config:
+        """With `layers`, of only that many."""
+        given = read_json(files.path("config.json"))
         try:
-            _refuse_unimplemented(raw)
-            return _parse(raw, files.settings("generation_config.json"))
+            family = _family(given)
+            raw = family.defaults | given
+            _refuse_unimplemented(raw, family, files.slim_description is not None)
+            return _parse(raw, family, layers, files.settings("generation_config.json"))
         except Error as error:
             raise type(error)(f"config.json of {files.name}: {error}") from None
 
     def check_length(self, positions: int) -> None:
-        if positions > self.max_positions:
+        if positions > self.rope.max_positions:
             raise Error(
                 f"the prompt and the new tokens need {positions} positions, but the model's "
-                f"max_position_embeddings is {self.max_positions}"
-            )
-        if self.sliding_window is not None and positions > self.sliding_window:
-            raise UnsupportedError(
-                f"the prompt and the new tokens need {positions} positions, and attention past the "
-                f"model's sliding_window of {self.sliding_window} is not implemented"
+                f"max_position_embeddings is {self.rope.max_positions}"
             )
 
 
-def _rope(raw: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 moved these settings into `rope_parameters`."""
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise Error(f"rope_scaling is {given!r}, expected an object")
-    defaults = {
-        "rope_theta": raw.get("rope_theta"),
-        "rope_type": given.get("type", "default"),
-        _TRAINED: raw.get("max_position_embeddings"),
-    }
-    # This key alone is stronger at the top level.
-    return defaults | given | ({_TRAINED: raw[_TRAINED]} if raw.get(_TRAINED) else {})
-
-
-def _refuse_unimplemented(raw: dict[str, Any]) -> None:
-    rope = _rope(raw)
-    found = [
-        f"{key}={source[key]!r}"
-        for source in (raw, rope)
-        for key, neutral in _NEUTRAL.items()
-        if source.get(key) is not None and source[key] not in neutral
-    ]
-    if raw.get("model_type") not in MODEL_TYPES:
-        found.insert(0, f"model_type={raw.get('model_type')!r} (we have {', '.join(MODEL_TYPES)})")
-    if rope["rope_type"] not in ROPE_TYPES:
-        found.append(
-            f"rope_scaling of type {rope['rope_type']!r} (we have {', '.join(ROPE_TYPES)})"
+def _family(raw: dict[str, Any]) -> Family:
+    if not isinstance(name := raw.get("model_type"), str) or name not in FAMILIES:
+        raise UnsupportedError(
+            f"not implemented: model_type={name!r} (we have {', '.join(FAMILIES)})"
         )
-    if "mrope_section" in rope or "full_attention" in rope:
-        found.append(f"rope_scaling={raw.get('rope_scaling') or raw['rope_parameters']!r}")
+    return FAMILIES[name]
+
+
+def _float8_block(raw: dict[str, Any]) -> tuple[int, int] | None:
+    given = raw.get("quantization_config")
+    if not isinstance(given, dict) or given.get("quant_method") != "fp8":
+        return None
+    block, usual = given.get("weight_block_size"), {"fmt": "e4m3", "activation_scheme": "dynamic"}
+    is_pair = isinstance(block, list) and [type(x) is int and x > 0 for x in block] == [True] * 2
+    is_usual = all(given.get(key, value) == value for key, value in usual.items())
+    return (block[0], block[1]) if block and is_pair and is_usual else None
+
+
+def _refuse_unimplemented(raw: dict[str, Any], family: Family, is_slim: bool) -> None:
+    rotation, understood = rope.settings(raw), set(family.defaults) - {"topk_method"}
+    understood |= {*_EXPERT_COUNTS} if family.scores else set()
+    understood |= {"quantization_config", "quantize"} if is_slim or _float8_block(raw) else set()
+    neutral = _NEUTRAL | {"scoring_func": (family.scores,)}
+    if family.scores == "sigmoid":
+        neutral["topk_method"] = ("noaux_tc",)
+    elif family.has_latent_attention:
+        # transformers ignores `norm_topk_prob` here, and DeepSeek's own code does not.
+        neutral |= {"topk_method": ("greedy", "group_limited_greedy"), "norm_topk_prob": (False,)}
+    found = {
+        f"{key}={source[key]!r}"[:200]: None
+        for source in (raw, rotation)
+        for key, values in neutral.items()
+        if key not in understood and source.get(key) is not None and source[key] not in values
+    }
+    if rotation["rope_type"] not in rope.TYPES:
+        found[
+            f"rope_scaling of type {rotation['rope_type']!r} (we have {', '.join(rope.TYPES)})"
+        ] = None
+    if "mrope_section" in rotation or "full_attention" in rotation:
+        found[f"rope_scaling={raw.get('rope_scaling') or raw['rope_parameters']!r}"] = None
     if found:
         raise UnsupportedError(f"not implemented: {'; '.join(found)}")
 
 
-def _field(raw: dict[str, Any], key: str, kind: type[T], default: T | None = None) -> T:
-    value: Any = default if raw.get(key) is None else raw[key]
-    if kind is bool and isinstance(value, bool):
-        return kind(value)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if kind is not bool and is_number and 0 < value < 2**63 and kind(value) == value:
-        return kind(value)
-    expected = {bool: "true or false", int: "a positive integer", float: "a positive number"}[kind]
-    raise Error(f"{key} is {'missing' if value is None else repr(value)}, expected {expected}")
+def _listed(raw: dict[str, Any], key: str) -> list[Any]:
+    if not isinstance(given := raw.get(key) or [], list):
+        raise Error(f"{key} is {given!r}, expected a list")
+    return given
 
 
-def _inverse_frequencies(rope: dict[str, Any], head_size: int) -> Array:
-    """In float32, as transformers has them: at long positions their rounding shows."""
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-    frequencies: Array = 1 / np.float32(_field(rope, "rope_theta", float, 10000.0)) ** exponents
-    if rope["rope_type"] == "default":
-        return frequencies
-    slowed = frequencies / _field(rope, "factor", float)
-    if rope["rope_type"] == "linear":
-        return slowed
-    # Llama 3 keeps the waves that turn often within the trained length, and slows the others.
-    low, high = (_field(rope, f"{end}_freq_factor", float) for end in ("low", "high"))
-    turns = frequencies * _field(rope, _TRAINED, int) / (2 * math.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
-    blended: Array = (slowed + kept * (frequencies - slowed)).astype(np.float32)
-    return blended
+def _windows(raw: dict[str, Any], family: Family, layers: int) -> list[int | None]:
+    is_used = family.windows == "all" or (
+        family.windows != "none" and raw.get("use_sliding_window")
+    )
+    size = (
+        field(raw, "sliding_window", int) if is_used and raw["sliding_window"] is not None else None
+    )
+    kinds = _listed(raw, "layer_types")
+    if other := [kind for kind in kinds if kind not in ("full_attention", "sliding_attention")]:
+        raise UnsupportedError(f"not implemented: layer_types with {other[0]!r}")
+    if family.windows != "by layer" or size is None:
+        return [size] * layers
+    if not kinds:
+        return [
+            size if at >= field(raw, "max_window_layers", int, 0) else None for at in range(layers)
+        ]
+    if len(kinds) < layers:
+        raise Error(f"layer_types has {len(kinds)} items, expected {layers}")
+    return [size if kind == "sliding_attention" else None for kind in kinds[:layers]]
 
 
-def _biased(raw: dict[str, Any]) -> frozenset[str]:
-    groups = {
-        "attention_bias": ["q_proj", "k_proj", "v_proj", "o_proj"],
-        "mlp_bias": ["gate_proj", "up_proj", "down_proj"],
-    }
-    if raw["model_type"] == "qwen2":
-        return frozenset(groups["attention_bias"][:3])
-    return frozenset(
-        name for key, names in groups.items() if _field(raw, key, bool, False) for name in names
+def _experts(raw: dict[str, Any], family: Family, layers: int) -> Experts | None:
+    key = next((key for key in _EXPERT_COUNTS if key in raw), "num_experts")
+    if not family.scores or raw.get(key) == 0:
+        return None
+    first, step = (
+        field(raw, "first_k_dense_replace", int, 0),
+        field(raw, "decoder_sparse_step", int, 1),
+    )
+    dense, is_sigmoid = _listed(raw, "mlp_only_layers"), family.scores == "sigmoid"
+    has_groups = is_sigmoid or raw.get("topk_method") == "group_limited_greedy"
+    return Experts(
+        count=field(raw, key, int),
+        width=field(raw, "moe_intermediate_size", int, field(raw, "intermediate_size", int)),
+        shared=field(raw, "n_shared_experts", int, 0),
+        layers=frozenset(
+            at for at in range(first, layers) if (at + 1) % step == 0 and at not in dense
+        ),
+        routing={
+            "count": field(raw, "num_experts_per_tok", int),
+            "is_sigmoid": is_sigmoid,
+            "has_bias": is_sigmoid,
+            "groups": field(raw, "n_group", int, 1) if has_groups else 1,
+            "kept_groups": field(raw, "topk_group", int, 1) if has_groups else 1,
+            "summed": 2 if is_sigmoid else 1,
+            "normalizes": field(raw, "norm_topk_prob", bool, False),
+            "scale": field(raw, "routed_scaling_factor", float, 1.0),
+        },
     )
 
 
-def _sliding_window(raw: dict[str, Any]) -> int | None:
-    is_used = raw["model_type"] == "mistral" or raw.get("use_sliding_window")
-    # A missing key means transformers' default, and null means no window.
-    has_window = is_used and raw.get("sliding_window", True) is not None
-    return _field(raw, "sliding_window", int, 4096) if has_window else None
+def _latent(raw: dict[str, Any]) -> Latent:
+    sizes = (field(raw, key, int) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+    return Latent(field(raw, "q_lora_rank", int, 0), *sizes)
 
 
 def _end_tokens(raw: dict[str, Any], generation: dict[str, Any]) -> frozenset[int]:
@@ -169,28 +216,57 @@ def _end_tokens(raw: dict[str, Any], generation: dict[str, Any]) -> frozenset[in
     return frozenset(tokens)
 
 
-def _parse(raw: dict[str, Any], generation: dict[str, Any]) -> Config:
-    hidden_size, heads = _field(raw, "hidden_size", int), _field(raw, "num_attention_heads", int)
-    head_size = _field(raw, "head_dim", int, hidden_size // heads)
-    if head_size % 2 or head_size > 1024:
-        raise UnsupportedError(f"head_dim is {head_size}, expected an even number up to 1024")
-    default_positions = {"llama": 2048, "mistral": 131072, "qwen2": 32768}[raw["model_type"]]
-    rope = _rope(raw)
-    # Linear scaling stretches the trained length, and configurations give the one before it.
-    stretch = _field(rope, "factor", float) if rope["rope_type"] == "linear" else 1
+def _parse(
+    raw: dict[str, Any], family: Family, layers: int | None, generation: dict[str, Any]
+) -> Config:
+    hidden_size, heads = field(raw, "hidden_size", int), field(raw, "num_attention_heads", int)
+    stored, rotation = field(raw, "num_hidden_layers", int), rope.settings(raw)
+    if stored > 4096:
+        raise UnsupportedError(f"num_hidden_layers is {stored}, expected at most 4096")
+    if (
+        not isinstance(layers := stored if layers is None else layers, int)
+        or not 0 < layers <= stored
+    ):
+        raise Error(f"layers: given {layers!r}, expected 1 to its num_hidden_layers of {stored}")
+    latent = _latent(raw) if family.has_latent_attention else None
+    head_size = (
+        field(raw, "qk_rope_head_dim", int)
+        if latent
+        else field(raw, "head_dim", int, hidden_size // heads)
+    )
+    rotated = int(head_size * field(rotation, "partial_rotary_factor", float, 1.0))
+    if rotated % 2 or not 0 < rotated <= head_size <= 1024:
+        raise UnsupportedError(
+            f"head_dim is {head_size}, of which {rotated} rotate, "
+            "expected an even number up to 1024"
+        )
+    biased = (
+        names for key, names in family.biases.items() if not key or field(raw, key, bool, False)
+    )
+    positions = field(
+        raw, "max_position_embeddings", int, family.defaults["max_position_embeddings"]
+    )
     return Config(
-        vocab_size=_field(raw, "vocab_size", int),
+        family=family,
+        vocab_size=field(raw, "vocab_size", int),
         hidden_size=hidden_size,
-        intermediate_size=_field(raw, "intermediate_size", int),
-        layers=_field(raw, "num_hidden_layers", int),
+        intermediate_size=field(raw, "intermediate_size", int),
+        layers=layers,
         heads=heads,
-        kv_heads=_field(raw, "num_key_value_heads", int, heads),
+        kv_heads=field(raw, "num_key_value_heads", int, heads),
         head_size=head_size,
-        eps=_field(raw, "rms_norm_eps", float, 1e-6),
-        inverse_frequencies=_inverse_frequencies(rope, head_size),
-        biased=_biased(raw),
-        tied_embeddings=_field(raw, "tie_word_embeddings", bool, False),
-        max_positions=int(_field(raw, "max_position_embeddings", int, default_positions) * stretch),
-        sliding_window=_sliding_window(raw),
+        eps=field(raw, "rms_norm_eps", float, family.defaults["rms_norm_eps"]),
+        rope=rope.Rope(rotation, rotated, positions),
+        rotates_neighbours=field(raw, "rope_interleave", bool, False)
+        if "rope_interleave" in family.defaults
+        else family.rotates_neighbours,
+        norms_queries_and_keys=family.norms_queries_and_keys
+        or field(raw, "use_qk_norm", bool, False),
+        latent=latent,
+        experts=_experts(raw, family, layers),
+        biased=frozenset(name for names in biased for name in names),
+        tied_embeddings=field(raw, "tie_word_embeddings", bool, False),
+        windows=_windows(raw, family, layers),
+        float8_block=_float8_block(raw),
         end_tokens=_end_tokens(raw, generation),
     )

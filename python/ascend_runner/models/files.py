@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
@@ -54,6 +55,14 @@ class ModelFiles:
         if path := self.find(name):
             return path
         raise Error(f"{self.name} has no {name}")
+
+    @cached_property
+    def slim_description(self) -> Path | None:
+        """msModelSlim's list of each tensor's scheme. Older releases put a scheme in its name."""
+        named = sorted(self._folder.glob("quant_model_description_*.json")) if self._folder else []
+        if (usual := self.find("quant_model_description.json")) or len(named) < 2:
+            return usual or next(iter(named), None)
+        raise Error(f"{self.name} has both {named[0].name} and {named[1].name}, expected one")
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file that a model may lack."""

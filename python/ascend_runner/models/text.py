@@ -3,6 +3,7 @@
 import json
 
 from .._native import Error
+from .chat import as_chat
 from .files import ModelFiles, read_json, require
 from .tokenizer_settings import added_tokens, word_splitting
 
@@ -11,6 +12,7 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
+        self._files = files
         path, tokenizers = files.path("tokenizer.json"), require("tokenizers")
         definition, settings = read_json(path), files.settings("tokenizer_config.json")
         try:
@@ -33,13 +35,14 @@ class Tokenizer:
         except Exception as error:  # The library raises plain Exceptions.
             raise Error(f"cannot read {path}: {error}") from None
 
-    def encode(self, text: str) -> list[int]:
-        """With the tokens that the tokenizer adds itself, such as Llama's beginning of text."""
+    def encode(self, text: str, chat: bool = False) -> list[int]:
+        """With the tokens that the tokenizer adds itself, or else those of the chat template."""
         try:
             str.encode(text)
         except (TypeError, UnicodeError):
             raise Error(f"prompt: given {text!r}, expected valid Unicode text") from None
-        return list(self._tokenizer.encode(text).ids)
+        text = as_chat(self._files, text) if chat else text
+        return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))

@@ -122,12 +122,14 @@ def paged_attention(
     block_table: Operand,
     context_lens: Operand,
     scale: float | None = None,
+    window: int | None = None,
 ) -> Value:
     """Let each token attend to the first `context_lens[token]` positions of its cache blocks.
 
     `query` is `[tokens, heads, head size]`, and the caches are
     `[blocks, block size, KV heads, head size]`. Position `p` of a token lies in block
-    `block_table[token, p // block size]`. `scale` defaults to `1 / sqrt(head size)`.
+    `block_table[token, p // block size]`. `scale` defaults to `1 / sqrt(head size)`. With a
+    `window`, a token sees only that many of its last positions.
     """
     operands = (query, key_cache, value_cache, block_table, context_lens)
-    return apply("PagedAttention", *operands, scale=scale)
+    return apply("PagedAttention", *operands, scale=scale, window=window)

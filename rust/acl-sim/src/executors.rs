@@ -41,27 +41,27 @@ impl Sim {
     fn plan(&mut self, operator: Operator, arguments: &[Argument]) -> Outcome<(usize, Handle)> {
         self.context()?;
         let (mut operands, mut tensors) = (Operands::default(), Vec::new());
-        for (&argument, kind) in arguments.iter().zip(operator.params()) {
+        for ((&argument, kind), &(name, _)) in
+            arguments.iter().zip(operator.params()).zip(operator.signature().params)
+        {
             let handle = match argument {
-                Argument::InList(raw) => raw as Handle,
                 Argument::Scalar(raw) => raw as Handle,
                 Argument::IntArray(raw) => raw as Handle,
                 other => {
                     operands.add_plain(other);
-                    let Some(raw) = other.tensor() else { continue };
-                    raw as Handle
+                    let list = other.list().map(|raw| raw as Handle);
+                    let Some(raw) = list.or(other.tensor().map(|raw| raw as Handle)) else {
+                        continue;
+                    };
+                    raw
                 }
             };
             let members = match (argument, self.descriptors.get(&handle).cloned()) {
-                _ if handle == 0
-                    && matches!(kind, ParamKind::OptionalIn | ParamKind::OptionalOut) =>
-                {
-                    vec![]
-                }
+                _ if handle == 0 && kind.may_be_null() => vec![],
                 _ if handle == 0 => {
                     return Err(refuse(ACLNN_ERR_PARAM_NULLPTR, "an operand is null"));
                 }
-                (Argument::InList(_), Some(Descriptor::Tensors(members))) => members,
+                (_, Some(Descriptor::Tensors(members))) if argument.list().is_some() => members,
                 (Argument::Scalar(_), Some(Descriptor::Scalar(value))) => {
                     operands.scalars.push(value);
                     continue;
@@ -84,6 +84,7 @@ impl Sim {
                     ));
                 }
                 operands.written.push(kind.is_written());
+                operands.names.push(name);
                 operands.tensors.push(view.clone());
                 tensors.push(member);
             }

@@ -13,6 +13,8 @@ pub mod dtypes {
 
     pub const NARROW_FLOATS: [DType; 3] = [F16, BF16, F32];
     pub const INTEGERS: [DType; 5] = [I8, U8, I16, I32, I64];
+    /// Data, scales, biases and counts.
+    pub const QUANTISED: [DType; 6] = [F16, BF16, F32, I8, I32, I64];
     pub const NUMBERS: [DType; 9] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64];
     pub const USUAL: [DType; 10] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool];
     pub const EVERY_TYPE: [DType; 13] =
@@ -55,6 +57,7 @@ macro_rules! with_operators {
             Cos(input: In, out: Out) for USUAL;
             Cumsum(input: In, dim: Int, dtype: DataType, out: Out) for NUMBERS;
             Div(input: In, other: In, out: Out) for USUAL;
+            DynamicQuant(x: In, smoothScalesOptional: OptionalIn, yOut: Out, scaleOut: Out) for [F16, BF16, F32, I8];
             EqTensor(input: In, other: In, out: Out) for USUAL;
             Erf(input: In, out: Out) for [F16, F32, F64];
             Exp(input: In, out: Out) for USUAL;
@@ -68,6 +71,7 @@ macro_rules! with_operators {
             GatherV2(input: In, dim: Int, index: In, out: Out) for USUAL;
             GeTensor(input: In, other: In, out: Out) for USUAL;
             GeluV2(x: In, approximate: Int, y: Out) for NARROW_FLOATS;
+            GroupedMatmulV4(x: InList, weight: InList, biasOptional: OptionalInList, scaleOptional: OptionalInList, offsetOptional: OptionalInList, antiquantScaleOptional: OptionalInList, antiquantOffsetOptional: OptionalInList, perTokenScaleOptional: OptionalInList, groupListOptional: OptionalIn, activationInputOptional: OptionalInList, activationQuantScaleOptional: OptionalInList, activationQuantOffsetOptional: OptionalInList, splitItem: Int, groupType: Int, groupListType: Int, actType: Int, out: OutList, activationFeatureOutOptional: OptionalOutList, dynQuantScaleOutOptional: OptionalOutList) for QUANTISED;
             GtTensor(input: In, other: In, out: Out) for USUAL;
             InplaceCopy(selfRef: InOut, src: In) for USUAL;
             InplaceFillScalar(selfRef: InOut, value: Scalar) for USUAL;
@@ -92,6 +96,8 @@ macro_rules! with_operators {
             PowTensorTensor(input: In, exponent: In, out: Out) for USUAL;
             // hicann/ops-math: math/reduce_prod/docs/aclnnProdDim.md
             ProdDim(input: In, dim: Int, keepDim: Bool, dtype: DataType, out: Out) for USUAL;
+            QuantMatmulV5(x1: In, x2: In, x1Scale: OptionalIn, x2Scale: In, yScale: OptionalIn, x1Offset: OptionalIn, x2Offset: OptionalIn, yOffset: OptionalIn, bias: OptionalIn, transposeX1: Bool, transposeX2: Bool, groupSize: Int, out: Out) for QUANTISED;
+            Quantize(x: In, scales: In, zeroPoints: OptionalIn, dtype: DataType, axis: Int32, out: Out) for QUANTISED;
             ReduceSum(input: In, dims: IntArray, keepDims: Bool, dtype: DataType, out: Out) for USUAL;
             Relu(input: In, out: Out) for [F16, BF16, F32, I8, I32, I64];
             // hicann/ops-math: math/floor_mod/docs/aclnnRemainderTensorTensor&aclnnInplaceRemainderTensorTensor.md
@@ -111,6 +117,7 @@ macro_rules! with_operators {
             Sub(input: In, other: In, alpha: Scalar, out: Out) for USUAL;
             Tanh(input: In, out: Out) for NARROW_FLOATS;
             Topk(input: In, k: Int, dim: Int, largest: Bool, sorted: Bool, valuesOut: Out, indicesOut: Out) for NUMBERS;
+            WeightQuantBatchMatmulV2(x: In, weight: In, antiquantScale: In, antiquantOffsetOptional: OptionalIn, quantScaleOptional: OptionalIn, quantOffsetOptional: OptionalIn, biasOptional: OptionalIn, antiquantGroupSize: Int32, y: Out) for QUANTISED;
         }
     };
 }
@@ -145,22 +152,45 @@ kinds! {
     OptionalIn: *mut aclTensor;
     OptionalOut: *mut aclTensor;
     InList: *mut aclTensorList;
+    OutList: *mut aclTensorList;
+    OptionalInList: *mut aclTensorList;
+    OptionalOutList: *mut aclTensorList;
     Scalar: *mut aclScalar;
     IntArray: *mut aclIntArray;
     DataType: aclDataType;
     Int: i64;
     Int8: i8;
+    Int32: i32;
     Bool: bool;
     Double: f64;
 }
 
 impl ParamKind {
     pub fn is_written(self) -> bool {
-        matches!(self, Self::Out | Self::InOut | Self::OptionalOut)
+        matches!(
+            self,
+            Self::Out | Self::InOut | Self::OptionalOut | Self::OutList | Self::OptionalOutList
+        )
+    }
+
+    pub fn may_be_null(self) -> bool {
+        matches!(
+            self,
+            Self::OptionalIn | Self::OptionalOut | Self::OptionalInList | Self::OptionalOutList
+        )
     }
 }
 
 impl Argument {
+    /// The descriptor, if it is a list of tensors. An optional one may be null.
+    pub fn list(self) -> Option<*mut aclTensorList> {
+        match self {
+            Self::InList(raw) | Self::OutList(raw) => Some(raw),
+            Self::OptionalInList(raw) | Self::OptionalOutList(raw) => Some(raw),
+            _ => None,
+        }
+    }
+
     /// The descriptor, if it is one tensor. An optional one may be null.
     pub fn tensor(self) -> Option<*mut aclTensor> {
         match self {

@@ -52,6 +52,8 @@ pub struct Paged {
     /// The width of the block table.
     pub most_blocks: usize,
     pub scale: f64,
+    /// How many of its last positions a token sees.
+    pub window: usize,
 }
 
 impl Paged {
@@ -65,7 +67,7 @@ impl Paged {
         lengths: &[i32],
         out: &mut [T],
     ) {
-        let longest = lengths.iter().copied().max().unwrap_or(0) as usize;
+        let longest = self.window.min(lengths.iter().copied().max().unwrap_or(0) as usize);
         let cost = longest * (self.key_size + self.value_size);
         for_each_row(out, self.value_size, cost, |row, out| {
             let (token, head) = (row / self.heads, row % self.heads);
@@ -94,7 +96,7 @@ impl Paged {
         let (scale, zero) = (T::Wide::from_f64(self.scale), T::Wide::ZERO);
         // Starting finite keeps a window of -inf scores from giving -inf - -inf.
         let (mut largest, mut weight_sum) = (T::Wide::min_value(), zero);
-        for start in (0..context.length).step_by(WINDOW) {
+        for start in (context.length.saturating_sub(self.window)..context.length).step_by(WINDOW) {
             let scores = &mut [zero; WINDOW][..WINDOW.min(context.length - start)];
             self.for_each_page(context, start, scores, |head, scores| {
                 T::dots(

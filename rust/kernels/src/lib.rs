@@ -7,6 +7,7 @@
 pub mod attention;
 pub mod convolution;
 pub mod dense_attention;
+pub mod dequantising;
 pub mod difference;
 mod element;
 pub mod elementwise;
@@ -20,6 +21,7 @@ mod number;
 pub mod panels;
 pub mod parallel;
 pub mod planes;
+mod prompt_attention;
 mod real;
 pub mod reduce;
 mod rows;

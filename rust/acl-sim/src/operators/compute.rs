@@ -41,6 +41,9 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
                 reduced_axes(operator, operands).iter().map(|&axis| axis_of(axis, x)).collect();
             along(operator, x, &axes, out)?;
         }
+        _ if super::quantised::OPERATORS.contains(&operator) => {
+            super::quantised::compute(operator, &tensors, operands)?
+        }
         Convolution | MaxPool | AvgPool2d => super::window::compute(operator, &tensors, operands),
         RmsNorm | LayerNorm => normalize(operator, &tensors, operands),
         RotaryPositionEmbedding => {

@@ -1,6 +1,7 @@
 //! The operators: what each one's page allows, and its maths.
 
 mod compute;
+mod quantised;
 mod rules;
 mod view;
 mod window;
@@ -19,6 +20,8 @@ pub struct Operands {
     pub tensors: Vec<View>,
     /// For each tensor, whether the operator's row says that it is written.
     pub written: Vec<bool>,
+    /// For each tensor, the name of its parameter.
+    pub names: Vec<&'static str>,
     pub scalars: Vec<Number>,
     pub lists: Vec<Vec<i64>>,
     /// Integers, flags and dtypes.
@@ -32,11 +35,17 @@ impl Operands {
         match argument {
             Argument::Int(value) => self.ints.push(value),
             Argument::Int8(value) => self.ints.push(value.into()),
+            Argument::Int32(value) => self.ints.push(value.into()),
             Argument::Bool(value) => self.ints.push(value.into()),
             Argument::DataType(value) => self.ints.push(value.into()),
             Argument::Double(value) => self.doubles.push(value),
             _ => {}
         }
+    }
+
+    /// Among one item for each tensor, that of the first of these parameters that is given.
+    pub fn named<'a, T>(&self, names: &[&str], items: &'a [T]) -> Option<&'a T> {
+        items.get(self.names.iter().position(|name| names.contains(name))?)
     }
 
     /// The tensors that are written. They are adjacent in every operator.

@@ -51,7 +51,7 @@ pub fn require(holds: bool, reason: impl FnOnce() -> String) -> Checked {
     if holds { Ok(()) } else { Err(reason()) }
 }
 
-fn has_kind(view: &View, allowed: &[Kind]) -> Checked {
+pub fn has_kind(view: &View, allowed: &[Kind]) -> Checked {
     require(allowed.contains(&view.kind), || {
         format!("dtype {:?} is not one of {allowed:?}", view.kind)
     })
@@ -242,8 +242,12 @@ pub fn check(operator: Operator, operands: &Operands) -> Checked<usize> {
         // Few pages say what an empty tensor does.
         require(view.len() > 0, || "an empty tensor".into())?;
     }
-    check_kinds(operator, operands)?;
-    check_shapes(operator, operands)?;
+    if super::quantised::OPERATORS.contains(&operator) {
+        super::quantised::check(operator, operands)?;
+    } else {
+        check_kinds(operator, operands)?;
+        check_shapes(operator, operands)?;
+    }
     let takes_strided_output = operator == InplaceCopy;
     let written = &tensors[operands.outputs()];
     require(takes_strided_output || written.iter().all(View::is_contiguous), || {
@@ -254,8 +258,10 @@ pub fn check(operator: Operator, operands: &Operands) -> Checked<usize> {
     })?;
 
     // As on a device, strided inputs are first copied, and the larger kernels have buffers.
-    let copied =
-        tensors.iter().filter(|view| !view.is_contiguous() && !matches!(operator, Matmul | Addmm));
+    let copied = tensors.iter().filter(|view| {
+        !view.is_contiguous()
+            && !matches!(operator, Matmul | Addmm | GroupedMatmulV4 | WeightQuantBatchMatmulV2)
+    });
     let buffers = matches!(
         operator,
         Matmul | Addmm | ReduceSum | Mean | LayerNorm | RmsNorm | RotaryPositionEmbedding

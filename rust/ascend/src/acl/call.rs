@@ -34,12 +34,14 @@ pub(crate) enum Scalar {
 pub(crate) enum Param<T = View> {
     /// `None` leaves out an optional one.
     Tensor(Option<Box<T>>),
+    /// An empty one leaves out an optional list.
     Tensors(Vec<T>),
     Scalar(Scalar),
     Ints(Vec<i64>),
     DType(DType),
     Int(i64),
     Int8(i8),
+    Int32(i32),
     Bool(bool),
     Double(f64),
 }
@@ -62,6 +64,7 @@ impl<T> Param<T> {
             Self::DType(dtype) => Param::DType(dtype),
             Self::Int(value) => Param::Int(value),
             Self::Int8(value) => Param::Int8(value),
+            Self::Int32(value) => Param::Int32(value),
             Self::Bool(value) => Param::Bool(value),
             Self::Double(value) => Param::Double(value),
         }
@@ -194,7 +197,19 @@ fn describe(
                 _ => Argument::In(raw),
             }
         }
-        Param::Tensors(views) => Argument::InList(describe_list(functions, views, address_of)?),
+        Param::Tensors(views) => {
+            let raw = if views.is_empty() {
+                ptr::null_mut()
+            } else {
+                describe_list(functions, views, address_of)?
+            };
+            match kind {
+                ParamKind::OutList => Argument::OutList(raw),
+                ParamKind::OptionalInList => Argument::OptionalInList(raw),
+                ParamKind::OptionalOutList => Argument::OptionalOutList(raw),
+                _ => Argument::InList(raw),
+            }
+        }
         Param::Scalar(scalar) => {
             let (mut bits, dtype) = match *scalar {
                 Scalar::Int(value) => (value as u64, DType::I64),
@@ -213,6 +228,7 @@ fn describe(
         Param::DType(dtype) => Argument::DataType(dtype.code()),
         Param::Int(value) => Argument::Int(*value),
         Param::Int8(value) => Argument::Int8(*value),
+        Param::Int32(value) => Argument::Int32(*value),
         Param::Bool(value) => Argument::Bool(*value),
         Param::Double(value) => Argument::Double(*value),
     })
@@ -297,12 +313,13 @@ impl Drop for Prepared {
             let executor = (!self.executor.is_null())
                 .then(|| acl!(functions, aclDestroyAclOpExecutor(self.executor)));
             let destroy = |argument: &Argument| match *argument {
-                Argument::InList(raw) => acl!(functions, aclDestroyTensorList(raw)),
                 Argument::Scalar(raw) => acl!(functions, aclDestroyScalar(raw)),
                 Argument::IntArray(raw) => acl!(functions, aclDestroyIntArray(raw)),
-                other => {
-                    other.tensor().map_or(Ok(()), |raw| acl!(functions, aclDestroyTensor(raw)))
-                }
+                other => match (other.list(), other.tensor()) {
+                    (Some(raw), _) if !raw.is_null() => acl!(functions, aclDestroyTensorList(raw)),
+                    (_, Some(raw)) if !raw.is_null() => acl!(functions, aclDestroyTensor(raw)),
+                    _ => Ok(()),
+                },
             };
             // All are destroyed, and the first failure is kept.
             let outcomes: Vec<_> =

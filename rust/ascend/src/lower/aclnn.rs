@@ -27,6 +27,10 @@ macro_rules! typed {
     (OptionalIn) => { Option<Strided> };
     (OptionalOut) => { Option<Strided> };
     (InList) => { Vec<Strided> };
+    (OutList) => { Vec<Strided> };
+    (OptionalInList) => { Vec<Strided> };
+    (OptionalOutList) => { Vec<Strided> };
+    (Int32) => { i32 };
     (Scalar) => { Scalar };
     (IntArray) => { &[usize] };
     (DataType) => { DType };
@@ -55,6 +59,7 @@ conversions! {
     DType => Self::DType;
     i64 => Self::Int;
     i8 => Self::Int8;
+    i32 => Self::Int32;
     bool => Self::Bool;
     f64 => Self::Double;
 }

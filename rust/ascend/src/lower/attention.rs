@@ -64,13 +64,27 @@ pub(super) fn paged(
             let count = at_a_time.min(tokens - start);
             let [query, table, lengths, out] =
                 [query, table, lengths, out].map(|t| t.narrowed(0, start, count));
-            let beyond = b.pair(
+            let mut beyond = b.pair(
                 Operator::GeTensor,
                 positions,
                 lengths.reshaped(&[count, 1]),
                 DType::Bool,
                 &[count, reach],
             )?;
+            if let Some(window) = params.window.filter(|size| size.get() < reach) {
+                let size = b.constant(DType::I32, window.get() as i64)?;
+                let first = b.pair(
+                    Operator::Sub,
+                    lengths.reshaped(&[count, 1]),
+                    size,
+                    DType::I32,
+                    &[count, 1],
+                )?;
+                let before =
+                    b.pair(Operator::LtTensor, positions, first, DType::Bool, &[count, reach])?;
+                beyond =
+                    b.pair(Operator::LogicalOr, beyond, before, DType::Bool, &[count, reach])?;
+            }
             let hide = |b: &mut Builder, t: Strided, mask_dims: [usize; 4], value: f64| {
                 b.call(aclnn::InplaceMaskedFillScalar(t, beyond.reshaped(&mask_dims), float(value)))
             };

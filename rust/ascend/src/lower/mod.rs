@@ -13,6 +13,7 @@ mod kernel;
 mod matmul;
 mod movement;
 mod ordering;
+mod quantised;
 mod reduction;
 mod view;
 mod window;
@@ -38,6 +39,12 @@ pub(crate) fn supports(library: &Library, op: &Op, inputs: &[Signature]) -> bool
         Op::ConvTranspose(_) => Operator::Convolution,
         Op::Pool(params) if params.function != PoolFn::Max => Operator::AvgPool2d,
         Op::Pool(params) if !params.has_indices => Operator::MaxPool,
+        Op::Quantize(_) => Operator::Quantize,
+        Op::DynamicQuantize(_) if inputs[0].dtype.size() == 2 => Operator::DynamicQuant,
+        Op::PackedMatMul(params) => match quantised::operator_for(params, &inputs[0]) {
+            Some(operator) => operator,
+            None => return false,
+        },
         Op::RmsNorm(_) => Operator::RmsNorm,
         Op::LayerNorm(_) => Operator::LayerNorm,
         Op::Unary(Unary { function: UnaryFn::Gelu | UnaryFn::GeluTanh }) => Operator::GeluV2,
@@ -88,6 +95,9 @@ pub(crate) fn lower(
         Op::Conv(params) => window::convolution(b, params, &xs, out),
         Op::ConvTranspose(params) => window::transposed(b, params, &xs, out),
         Op::Pool(params) => window::pool(b, params, x, out),
+        Op::Quantize(_) => quantised::quantize(b, &xs, out),
+        Op::DynamicQuantize(_) => b.call_if_taken(aclnn::DynamicQuant(x, None, out, outs[1])),
+        Op::PackedMatMul(params) => quantised::product(b, params, &xs, out),
         Op::Reduce(params) => reduction::reduce(b, params, x, out),
         Op::ArgReduce(params) => reduction::position(b, params, x, out),
         Op::Softmax(params) => reduction::softmax(b, params, x, out),

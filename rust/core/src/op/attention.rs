@@ -117,6 +117,9 @@ impl Operator for ReshapeAndCache {
 pub struct PagedAttention {
     /// `None` is one over the square root of the head size.
     pub scale: Option<f64>,
+    /// If given, a token sees only that many of its last positions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub window: Option<std::num::NonZeroUsize>,
 }
 
 impl PagedAttention {

@@ -104,6 +104,12 @@ impl<'a> Term<'a> {
         self.binary(BinaryFn::Maximum, least).binary(BinaryFn::Minimum, most)
     }
 
+    /// The second output of the operator whose first this is.
+    pub fn second(self) -> Self {
+        let has_failed = self.draft.borrow().failure.is_some();
+        Self { index: self.index + usize::from(!has_failed), ..self }
+    }
+
     pub fn then(self, op: impl Into<Op>) -> Self {
         self.apply(op, &[self])
     }

@@ -158,7 +158,8 @@ operators! {
         Attention, Rope, Rotate,
         Pad, Tile, Trilu,
         Conv, ConvTranspose, Pool, LocalResponseNorm, Resize, GridSample, HardSigmoid,
-        Recurrent, CumProd, IntegerMatMul;
+        Recurrent, CumProd, IntegerMatMul,
+        Quantize, DynamicQuantize, PackedMatMul, MoeRoute, MoeSort, MoeCombine;
 }
 
 /// The keys that say which operator this is, as opposed to how it is set.

@@ -54,13 +54,23 @@ pub(super) fn paged(params: &PagedAttention, inputs: &[TensorDesc]) -> CpuKernel
         block_size: keys[1],
         most_blocks: table[1],
         scale: params.scale_for(keys[3]),
+        window: params.window.map_or(usize::MAX, |size| size.get()),
     };
     let cost = inputs[0].elements().saturating_mul(table[1]).saturating_mul(keys[1]);
-    with_type!(inputs[0].dtype(), T in floats, CpuKernel::new(cost, move |args| {
-        let (queries, caches) = (args.input::<T>(), [args.input(), args.input()]);
-        let (table, lengths) = (args.input(), args.input());
-        paged.attend(queries, caches, table, lengths, args.output());
-    }))
+    type Attend<T> = fn(&Paged, &[T], [&[T]; 2], &[i32], &[i32], &mut [T]);
+    fn kernel<T: bytemuck::Pod>(paged: Paged, cost: usize, attend: Attend<T>) -> CpuKernel {
+        CpuKernel::new(cost, move |args| {
+            let (queries, caches) = (args.input(), [args.input(), args.input()]);
+            let (table, lengths) = (args.input(), args.input());
+            attend(&paged, queries, caches, table, lengths, args.output());
+        })
+    }
+    match inputs[0].dtype() {
+        ar_core::DType::F64 => kernel::<f64>(paged, cost, Paged::attend),
+        dtype => {
+            with_type!(dtype, T in [F32 f32, F16 half::f16, BF16 half::bf16], kernel::<T>(paged, cost, Paged::attend_prompts))
+        }
+    }
 }
 
 /// Whether the tables have whole heads, and do not make the result larger than `x`.

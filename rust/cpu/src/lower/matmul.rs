@@ -158,7 +158,13 @@ pub(super) fn of_integers(inputs: &[TensorDesc], out: &TensorDesc) -> CpuKernel 
             (args.input(), args.input(), args.output(), batch.product);
         for_each_row(out, m * n, batch.product.cost(), |index, out| {
             let (a, b) = batch.pair(index, a, b);
-            if k == 0 { out.fill(0) } else { ar_kernels::integer::multiply(a, b, k, out) }
+            if k == 0 {
+                out.fill(0)
+            } else {
+                ar_kernels::integer::multiply::<i16, i32>(a, b, k, out, &|_, _, sums, out| {
+                    out.copy_from_slice(sums)
+                })
+            }
         });
     })
 }

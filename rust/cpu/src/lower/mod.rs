@@ -42,6 +42,7 @@ mod elementwise;
 mod matmul;
 mod movement;
 mod ordering;
+mod packed;
 mod reduction;
 mod window;
 
@@ -81,6 +82,7 @@ pub(crate) fn supports(op: &Op, inputs: &[Signature]) -> bool {
         Op::Pool(params) => {
             !params.has_indices && window::suits(&params.window, &inputs[0], Some(&params.kernel))
         }
+        Op::PackedMatMul(params) => packed::supports(params, &inputs[0]),
         Op::HardSigmoid(_) | Op::LeakyRelu(_) => inputs[0].dtype == DType::F32,
         Op::AddNorm(_) | Op::Rope(_) | Op::IntegerMatMul(_) => true,
         _ => !op.is_composite(),
@@ -113,6 +115,7 @@ pub(crate) fn lower(node: &Lowerable) -> Result<Lowering> {
             let activation = Some(params.activation);
             with_scratch(matmul::matmul(&params.product(), activation, prepared, inputs, out)?)
         }
+        Op::PackedMatMul(params) => with_scratch(packed::lower(params, inputs, out)),
         Op::IntegerMatMul(_) => matmul::of_integers(inputs, out),
         Op::Conv(params) => with_scratch(window::convolution(params, prepared, inputs, out)?),
         Op::Pool(params) => with_scratch(window::pool(params, inputs, out)),

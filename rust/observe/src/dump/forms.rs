@@ -154,11 +154,12 @@ impl Form {
                 named(&ports, &["outKeyCache", "outValueCache"], Value::Null)
             }
             Op::PagedAttention(op) => {
-                let params = json!({
+                let mut params = json!({
                     "headNum": length(0, 1), "kvHeadNum": length(1, 2), "qkScale": op.scale_for(length(0, 2)),
                     "maskType": 0, "batchRunStatusEnable": false, "quantType": 0, "hasQuantOffset": false,
                     "compressType": 0, "calcType": 0, "mlaVHeadSize": 0,
                 });
+                op.window.into_iter().for_each(|size| params["windowSize"] = size.get().into());
                 named(&["query", "key", "value", "blockTable", "contextLen"], &["paOut"], params)
             }
             Op::Transpose(op) => {

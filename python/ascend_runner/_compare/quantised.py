@@ -1,0 +1,266 @@
+"""Causes between a float model and its quantised form, whose tensors all differ by design.
+
+So errors are not followed through the run. Each operator is recomputed from its own inputs. Each
+quantised layer is held to the float layer of the same name, within its scheme's rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._dumps.read import DumpedOperator
+from .._native import Error
+from . import parameters
+from .evidence import GOLDEN, TARGET, Evidence
+from .findings import Findings, percent
+from .recomputing import recomputed
+from .rounding import COARSEST, RUINED
+
+_ROUNDING_GAIN = 3
+"""Times plain rounding's error. Methods such as GPTQ move some weights further, on purpose."""
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def is_against_float(evidence: Evidence) -> bool:
+    scopes = [x for x in evidence.nodes if x.type == "QuantLinear"]
+    return any(x.sides[TARGET] for x in scopes) and not any(x.sides[GOLDEN] for x in scopes)
+
+
+def _wide(x: Any) -> Array:
+    return np.asarray(x, "float64")
+
+
+def _rms(x: Array, axis: int | None = None) -> Any:
+    return np.sqrt(np.mean(np.square(x), axis))
+
+
+def _weights(operator: DumpedOperator) -> dict[str, Any]:
+    return {x.source_name: x.stored for x in operator.tensors if x.source_name and x._is_usual}
+
+
+class _Search:
+    def __init__(self, evidence: Evidence, findings: Findings) -> None:
+        self._evidence, self._findings, nodes = evidence, findings, evidence.nodes
+        first = min(node.step for node in nodes)
+        self._first_step = [
+            at for at in evidence.order if nodes[at].step == first and nodes[at].kind == "operator"
+        ]
+        self._golden: dict[str, Any] = {}
+        for _, operator in self._operators(GOLDEN):
+            self._golden |= _weights(operator)
+        self._latest_norm: tuple[Array, Array] | None = None
+        """Its output, and the factors that smoothing has moved from its weight to its readers'."""
+        self._blame_norm: Callable[[], None] = lambda: None
+        """For that norm, unless a reader turns out to make up for it."""
+
+    def _operators(self, side: int) -> Iterator[tuple[int, DumpedOperator]]:
+        own = (at for at in self._first_step if self._evidence.nodes[at].sides[side])
+        return ((at, x) for at in own if (x := self._evidence.operator(at, side)))
+
+    def run(self) -> None:
+        inside: dict[str, Any] = {}
+        for index, operator in self._operators(TARGET):
+            node = self._evidence.nodes[index]
+            try:
+                if node.parent is None or self._evidence.nodes[node.parent].type != "QuantLinear":
+                    self._judge_plain(index, operator)
+                elif operator.type.endswith("MatMulOperation"):
+                    self._judge_layer(index, operator, inside)
+                    inside = {}
+                else:
+                    inside |= {name.rpartition(".")[2]: x for name, x in _weights(operator).items()}
+                    inside["x"] = operator.inputs[0]
+            except (Error, LookupError, ValueError, TypeError) as error:
+                self._findings.gaps[f"a layer cannot be held to the float model's: {error}"] += 1
+        self._blame_norm()
+
+    def _judge_plain(self, index: int, operator: DumpedOperator) -> None:
+        node, add = self._evidence.nodes[index], self._findings.add
+        if node.params and (changes := parameters.changes(node, COARSEST)) and not node.is_remade:
+            add("parameter", index, changes[0].key, "; ".join(map(str, changes[:4])))
+        given = {x[1]: x[0] for at in node.inputs if (x := self._evidence.rows[at].given[TARGET])}
+        for name, tensor in _weights(operator).items():
+            if given.get(name) not in ("weight", "input") or name not in self._golden:
+                continue
+            own, golden = (x.array.reshape(-1) for x in (tensor, self._golden[name]))
+            pieces = (slice(x, x + _BLOCK_ELEMENTS) for x in range(0, len(own), _BLOCK_ELEMENTS))
+            share = COARSEST * (given[name] == "weight")
+            if own.shape == golden.shape and all(
+                np.allclose(_wide(own[at]), _wide(golden[at]), share, share * 1e-5) for at in pieces
+            ):
+                continue
+            kind: Any = given[name]
+            blame = partial(
+                add,
+                kind,
+                index,
+                name,
+                "it is not the float model's, which quantisation does not explain",
+            )
+            if "RmsNorm" in node.type and kind == "weight" and own.all():
+                self._latest_norm = operator.outputs[0].array, _wide(golden) / _wide(own)
+                self._blame_norm()
+                self._blame_norm = blame
+            else:
+                blame()
+
+    def _judge_layer(self, index: int, operator: DumpedOperator, inside: dict[str, Any]) -> None:
+        from .._replay.packed import PackedWeight, ports_of
+
+        params = operator.params
+        ports = dict(zip(ports_of(params), operator.inputs, strict=True))
+        names = {
+            port: x.source_name
+            for port, x in zip(ports, (x for x in operator.tensors if x._is_usual), strict=False)
+        }
+        module, given = (
+            str(names["weight"]).removesuffix(".weight"),
+            {k: x.array for k, x in ports.items()},
+        )
+        if f"{module}.weight" not in self._golden:
+            raise Error(f"the golden dump has no {module}.weight")
+        x, golden = inside.get("x", ports["x"]).array, self._golden[f"{module}.weight"].array
+        bias = self._golden[f"{module}.bias"].array if f"{module}.bias" in self._golden else 0
+        smoothings = [np.ones(1)]
+        if self._latest_norm and np.array_equal(self._latest_norm[0], x):
+            smoothings.append(self._latest_norm[1])
+        experts = range(len(golden)) if params["is_grouped"] else [None]
+        for smoothing in smoothings[::-1]:
+            layers = (
+                _Layer(
+                    params,
+                    PackedWeight(params, given, at),
+                    {
+                        k: _wide(y.array if at is None else y.array[at])
+                        for k, y in inside.items()
+                        if k != "x"
+                    },
+                    at,
+                )
+                for at in experts
+            )
+            faults = (
+                y.fault(golden if y.expert is None else golden[y.expert], smoothing, _wide(bias))
+                for y in layers
+            )
+            if (fault := next(filter(None, faults), None)) is None:
+                if len(smoothing) > 1:
+                    self._blame_norm = lambda: None
+                break
+        if fault:
+            self._findings.add(
+                "weight", index, names.get(fault[0]) or f"{module}.{fault[0]}", fault[1]
+            )
+            return
+        # What this layer alone loses: the float weights on the very same input.
+        ends: list[int] = np.cumsum(given["counts"])[:-1].tolist() if params["is_grouped"] else []
+        pairs = zip(
+            np.split((x * smoothing).astype("float32"), ends),
+            golden.reshape(-1, *golden.shape[-2:]),
+            strict=True,
+        )
+        expected = np.concatenate(
+            [rows @ weight.T.astype("float32") for rows, weight in pairs if len(rows)]
+        ) + _wide(bias)
+        loss = float(_rms(_wide(operator.outputs[0].array) - expected) / (_rms(expected) or 1))
+        self._findings.losses[module] = loss
+        if not loss <= RUINED and not self._findings:
+            reason = f"quantisation ruins {module}: on the same input, it is off by {percent(loss)}"
+            self._findings.add("precision", index, None, reason)
+
+
+class _Layer:
+    """One quantised linear layer, or one expert's."""
+
+    def __init__(
+        self, params: dict[str, Any], weight: Any, inputs: dict[str, Array], expert: int | None
+    ) -> None:
+        self._params, self._weight, self._inputs, self.expert = params, weight, inputs, expert
+
+    def fault(self, golden: Array, smoothing: Array, bias: Array) -> tuple[str, str] | None:
+        """The port to blame, and why."""
+        (depth, count), whose = (
+            self._weight.shape,
+            "" if self.expert is None else f" of expert {self.expert}",
+        )
+        if golden.shape != (count, depth):
+            return "weight", f"it is {[count, depth]}, but {list(golden.shape)} in the float model"
+        step = max(_BLOCK_ELEMENTS // depth, 1)
+        for rows in (slice(at, min(at + step, count)) for at in range(0, count, step)):
+            own_bias = np.broadcast_to(bias, count)[rows]
+            for port, is_wrong, how in self._checks(
+                rows, _wide(golden[rows]) * smoothing, own_bias
+            ):
+                if is_wrong.any():
+                    where = f"row {rows.start + is_wrong.argmax()}{whose}" + " and others" * int(
+                        is_wrong.sum() > 1
+                    )
+                    return port, f"in {where}, {how}; quantisation does not explain that"
+        return None
+
+    def _checks(self, rows: slice, golden: Array, bias: Array) -> Iterator[tuple[str, Array, str]]:
+        stored, form = _wide(self._weight[slice(None), rows]).T, self._params["form"]
+        scale = _wide(self._weight.own("scale", rows)) if form == "integer" else np.ones(1)
+        own = stored * (scale / self._inputs.get("input_scale", 1))[:, None]
+        # The error of plain rounding, from the float row alone.
+        levels, sizes = 7 if self._params.get("is_int4") else 127, _rms(golden, 1)
+        noise = sizes / 32 if form == "coded" else abs(golden).max(1) / levels / math.sqrt(12)
+        noise = _ROUNDING_GAIN * noise + COARSEST * sizes + 1e-30
+        gain = (own * golden).sum(1) / np.maximum(np.square(golden).sum(1), 1e-60)
+        share = noise / np.maximum(sizes, 1e-30)
+        is_scaled = abs(gain - 1) > 2 * share / math.sqrt(golden.shape[1]) + share**2 + COARSEST
+        is_in_shape = _rms(own - gain[:, None] * golden, 1) <= noise * np.maximum(abs(gain), 1)
+        is_scaled &= is_in_shape & (abs(gain) > share)
+        yield (
+            "scale",
+            is_scaled,
+            f"the weights are {gain[is_scaled.argmax()]:.3g} times the float model's",
+        )
+        is_far = ~(_rms(own - golden, 1) <= noise)
+        if form == "scaled":
+            size = self._params["group_size"]
+            means = np.add.reduceat(own - golden, np.arange(0, own.shape[1], size), 1) / size
+            is_shifted = _rms(own - golden - means.repeat(size, 1)[:, : own.shape[1]], 1) <= noise
+            yield "offset", is_far & is_shifted, "the weights are shifted from the float model's"
+        yield "weight", is_far, "the weights are not the float model's"
+
+        given, slack = self._weight.own("bias", rows), COARSEST * abs(bias) + 1e-7
+        actual = 0 if given is None else _wide(given)
+        if "input_offset" in self._inputs:
+            actual, slack = (
+                (actual + self._inputs["input_offset"] * stored.sum(1)) * scale,
+                slack + 2 * abs(scale),
+            )
+        yield (
+            "bias",
+            ~(abs(actual - bias) <= slack),
+            "the bias, with any correction for the input's offset, is not the float model's",
+        )
+
+
+def find_quantised_causes(
+    evidence: Evidence, findings: Findings, progress: Callable[[int, int], object] | None
+) -> None:
+    for index, replayed in recomputed(evidence, progress).items():
+        if replayed.verdict == "wrong":
+            output = next((x.name for x in replayed.outputs if x.verdict == "wrong"), None)
+            findings.add(
+                "operator", index, output, f"it is wrong for its own inputs: {replayed.reason}"
+            )
+        elif replayed.verdict == "ok":
+            findings.judged["recomputed"] += 1
+        else:
+            findings.gaps[str(replayed.reason)] += 1
+    _Search(evidence, findings).run()
+    root = next(node for node in evidence.nodes if node.parent is None and node.kind != "operator")
+    findings.final = max(
+        filter(lambda row: row.eps, evidence.compared(root.outputs)),
+        key=lambda row: row.size,
+        default=None,
+    )

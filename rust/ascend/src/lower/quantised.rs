@@ -1,0 +1,123 @@
+//! Quantised and grouped products. A form that aclnn lacks is unsupported here, and is then expanded.
+
+use ar_acl_sys::Operator;
+use ar_core::op::{Operator as _, PackedMatMul, Packing};
+use ar_core::{DType, Error, Result, Signature};
+
+use super::aclnn;
+use super::builder::Builder;
+use super::view::Strided;
+
+/// The longest last axis of an operand.
+const MAX_LENGTH: usize = 65535;
+/// `splitItem`, `groupType` and `groupListType`: one output, groups of rows, and a list of counts.
+const ROWS_BY_COUNT: [i64; 3] = [2, 0, 1];
+
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
+/// No quantised product gives float32 on Atlas A2.
+pub(super) fn operator_for(params: &PackedMatMul, x: &Signature) -> Option<Operator> {
+    match (params.packing, params.is_grouped) {
+        (Packing::Float, true) if !params.has_bias => Some(Operator::GroupedMatmulV4),
+        (Packing::Integer { dtype, is_int4: false, has_token_scale }, is_grouped)
+            if is_half(dtype) =>
+        {
+            match is_grouped {
+                true => (has_token_scale && !params.has_bias).then_some(Operator::GroupedMatmulV4),
+                false => Some(Operator::QuantMatmulV5),
+            }
+        }
+        (Packing::Scaled { .. }, false) if is_half(x.dtype) => {
+            Some(Operator::WeightQuantBatchMatmulV2)
+        }
+        _ => None,
+    }
+}
+
+fn require(holds: bool) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::unsupported("aclnn lacks this form")) }
+}
+
+/// aclnn wants the scale in the dtype of `x`, so a float32 scale needs that widened.
+pub(super) fn quantize(b: &mut Builder, inputs: &[Strided], out: Strided) -> Result<()> {
+    let (x, scale, offset) = (b.cast(inputs[0].flat(), DType::F32)?, inputs[1], inputs[2]);
+    require(scale.len() == 1)?;
+    b.call_if_taken(aclnn::Quantize(x, scale.flat(), Some(offset.flat()), DType::I8, 0, out.flat()))
+}
+
+pub(super) fn product(
+    b: &mut Builder,
+    params: &PackedMatMul,
+    inputs: &[Strided],
+    out: Strided,
+) -> Result<()> {
+    let (x, weight, ports) = (inputs[0], inputs[1], params.ports());
+    let [scale, offset, mut by_token, bias, counts] =
+        ["scale", "offset", "token_scale", "bias", "counts"]
+            .map(|name| ports.find(name, inputs).copied());
+    require((1..=MAX_LENGTH).contains(&x.dims[1]))?;
+    if params.is_grouped {
+        let wanted = if out.dtype == DType::BF16 { DType::BF16 } else { DType::F32 };
+        require(scale.is_none_or(|scale| scale.dtype == wanted) && out.dims[1] <= MAX_LENGTH)?;
+        let ([split, group, list], no) = (ROWS_BY_COUNT, Vec::new);
+        let [x, weight, scale, by_token, out] =
+            [Some(x), Some(weight.transposed()), scale, by_token, Some(out)].map(Vec::from_iter);
+        return b.call_if_taken(aclnn::GroupedMatmulV4(
+            x,
+            weight,
+            no(),
+            scale,
+            no(),
+            no(),
+            no(),
+            by_token,
+            counts,
+            no(),
+            no(),
+            no(),
+            split,
+            group,
+            list,
+            0,
+            out,
+            no(),
+            no(),
+        ));
+    }
+    let scale = scale.expect("a quantised form has one");
+    if let (Packing::Scaled { group_size }, Some(offset)) = (params.packing, offset) {
+        let group_size = if scale.dims[1] == 1 { 0 } else { group_size };
+        require(group_size.is_multiple_of(32))?;
+        // aclnn adds its offset.
+        let negated =
+            b.make(offset.dtype, &offset.dims, |b, out| b.call(aclnn::Neg(offset, out)))?;
+        let [scale, offset] =
+            [scale, negated].map(|x| if group_size == 0 { x.flat() } else { x.transposed() });
+        let bias = bias
+            .map(|bias| {
+                b.cast(bias, if bias.dtype == DType::F16 { DType::F16 } else { DType::F32 })
+            })
+            .transpose()?;
+        return b.call_if_taken(aclnn::WeightQuantBatchMatmulV2(
+            x,
+            weight.transposed(),
+            scale,
+            Some(offset),
+            None,
+            None,
+            bias,
+            group_size as i32,
+            out,
+        ));
+    }
+    // Without a scale for each token, float16 needs a packed scale, which keeps only 10 bits.
+    if by_token.is_none() && out.dtype == DType::F16 {
+        by_token = Some(b.make(DType::F32, &x.dims[..1], |b, ones| b.fill(ones, 1))?);
+    }
+    let scale = if out.dtype == DType::F16 { b.cast(scale, DType::F32)? } else { scale };
+    b.call_if_taken(aclnn::QuantMatmulV5(
+        x, weight, by_token, scale, None, None, None, None, bias, false, true, 0, out,
+    ))
+}
