@@ -2,17 +2,18 @@
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import ascend_runner as ar
 import gguf
 import llama_cpp
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16, for safetensors)
 import numpy as np
 from common import Row, best_seconds
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, ROUNDS = 16, 8
@@ -44,12 +45,37 @@ def write_gguf(path, dtype):
         if weight.ndim == 1 or dtype == "float32":
             writer.add_tensor(own_name, weight.astype("float32"))
         else:
-            halves = weight.astype(ml_dtypes.bfloat16).view("uint8")
-            writer.add_tensor(own_name, halves, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            kind = gguf.GGMLQuantizationType["BF16" if dtype == "bfloat16" else dtype]
+            writer.add_tensor(
+                own_name, gguf.quantize(weight.astype("float32"), kind), raw_dtype=kind
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_w8a8(folder):
+    """As msModelSlim lays out W8A8_DYNAMIC. Like it, this leaves the embedding table in floats."""
+    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    schemes = dict.fromkeys(tensors, "FLOAT")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        weight = tensors[name].astype("float32")
+        tensors[f"{name}_scale"] = scale = abs(weight).max(1, keepdims=True) / 127
+        tensors[name] = np.rint(weight / scale).astype("int8")
+        schemes[name] = schemes[f"{name}_scale"] = "W8A8_DYNAMIC"
+    save_file(tensors, f"{folder}/quant_model_weights.safetensors")
+    Path(folder, "quant_model_description.json").write_text(json.dumps(schemes))
+    for name in "config.json", "tokenizer.json":
+        shutil.copy(hf_hub_download(MODEL, name), folder)
+
+
+def load_ours(dtype):
+    if dtype != "Q8_0":
+        return ar.Decoder(MODEL, dtype=dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        write_w8a8(folder)
+        return ar.Decoder(folder, dtype="bfloat16")
 
 
 def load_peer(dtype):
@@ -70,13 +96,14 @@ def peer_steps(peer, prompt):
 
 
 def compared(dtype):
-    decoder, peer = ar.Decoder(MODEL, dtype=dtype), load_peer(dtype)
+    decoder, peer = load_ours(dtype), load_peer(dtype)
     prompt = decoder.tokenizer.encode("The capital of France is")
     ours, theirs = decoder.steps(prompt, 2 + STEPS * ROUNDS), peer_steps(peer, prompt)
     assert all(next(ours)[0] == next(theirs) for _ in range(2))
     own, other = best_seconds(ours.__next__, theirs.__next__, rounds=ROUNDS, calls=STEPS)
     speeds = f"{1 / own:.0f} tokens/s", f"llama.cpp {1 / other:.0f} tokens/s"
-    yield Row(f"SmolLM2-135M decoding, {dtype}", *speeds, f"{other / own:.2f} times as fast")
+    name = "W8A8 against Q8_0" if dtype == "Q8_0" else dtype
+    yield Row(f"SmolLM2-135M decoding, {name}", *speeds, f"{other / own:.2f} times as fast")
     own, other = best_seconds(
         lambda: next(decoder.steps(LONG_PROMPT, 1)), lambda: next(peer_steps(peer, LONG_PROMPT))
     )
@@ -85,5 +112,5 @@ def compared(dtype):
 
 
 def measure():
-    for dtype in "float32", "bfloat16":
+    for dtype in "float32", "bfloat16", "Q8_0":
         yield from compared(dtype)

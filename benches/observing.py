@@ -36,8 +36,9 @@ def overheads(dtype, root):
     """One step at position 128, again and again. Each mode's round is set against its neighbour."""
     decoder = ar.Decoder(MODEL, dtype=dtype)
     list(decoder.steps(range(100, 228), 2))
-    step = decoder.runner.setup(tokens=1, positions=1, block_ids=9)
-    step = step.bind(tokens=[100], positions=[128], block_ids=np.arange(9, dtype="int32"))
+    inputs = {"tokens": [100], "positions": [128], "block_table": [range(9)], "last_tokens": [0]}
+    inputs = {name: np.array(x, "int32") for name, x in inputs.items()}
+    step = decoder.runner.setup(inputs).bind(inputs)
 
     def seconds(block):
         with block:

@@ -13,6 +13,7 @@ BENCHMARKS = [
     "observing",
     "packing",
     "decoding",
+    "prompting",
     "encoding",
     "vision",
     "launching",

@@ -131,7 +131,7 @@ def test_smollm2_makes_sense_and_packs_its_intermediates(device, dtype):
     assert result.text == "".join(pieces) == " Wednesday, Thursday, Friday,"
     assert len(pieces) == 6
     for tokens in (1, 2, 5, 17, 128, 512):
-        plan = decoder.runner.setup(tokens=tokens, positions=tokens, block_ids=1)
+        plan = decoder.plan(tokens)
         assert plan.intermediate_size <= 1.05 * plan.lower_bound
 
 

@@ -62,10 +62,16 @@ def test_a_quantised_model(scheme, device, tmp_path):
         logits(tmp_path / "q", tmp_path / dtype, device=device, dtype=dtype)
         assert (replayed := ar.replay(tmp_path / dtype)).status == 0, replayed
         result = ar.compare(tmp_path / "golden", tmp_path / dtype)
-        assert result.status == 0, result
+        assert result.status == 0, result.summary()
         worst = max(result.quantisation_losses, key=result.quantisation_losses.get)
         assert worst in result.summary()
-        assert scheme != "mixed" or ".experts." in worst
+        if scheme == "mixed":
+            # Both scale each token, and 4 bits round 18 times as coarsely as 8.
+            four, eight = (
+                [loss for name, loss in result.quantisation_losses.items() if part in name]
+                for part in (".experts.", ".shared_experts.")
+            )
+            assert min(four) > 3 * max(eight)
 
 
 @pytest.mark.npu_only

@@ -24,6 +24,7 @@ from .rounding import COARSEST, RUINED
 
 _ROUNDING_GAIN = 3
 """Times plain rounding's error. Methods such as GPTQ move some weights further, on purpose."""
+_FLOAT8_ERROR = 1 / 32
 _BLOCK_ELEMENTS = 1 << 20
 
 
@@ -42,6 +43,24 @@ def _rms(x: Array, axis: int | None = None) -> Any:
 
 def _weights(operator: DumpedOperator) -> dict[str, Any]:
     return {x.source_name: x.stored for x in operator.tensors if x.source_name and x._is_usual}
+
+
+def _input_of(quantiser: DumpedOperator | None, layer: DumpedOperator) -> Any:
+    if quantiser is None or not np.array_equal(quantiser.outputs[0].array, layer.inputs[0].array):
+        raise Error("its input is not dumped as it was before quantisation")
+    return quantiser.inputs[0]
+
+
+def _is_rounded(own: Array, golden: Array, kind: str) -> bool:
+    """Whether a tensor outside a quantised product is the float model's."""
+    if own.shape != golden.shape:
+        return False
+    pieces = (slice(x, x + _BLOCK_ELEMENTS) for x in range(0, len(own), _BLOCK_ELEMENTS))
+    pairs = ((_wide(own[at]), _wide(golden[at])) for at in pieces)
+    if kind == "dequantised":
+        return all(_rms(x - y) <= _ROUNDING_GAIN * _FLOAT8_ERROR * _rms(y) for x, y in pairs)
+    share = COARSEST * (kind == "weight")
+    return all(np.allclose(x, y, share, share * 1e-5) for x, y in pairs)
 
 
 class _Search:
@@ -65,17 +84,21 @@ class _Search:
 
     def run(self) -> None:
         inside: dict[str, Any] = {}
+        quantiser = None
         for index, operator in self._operators(TARGET):
             node = self._evidence.nodes[index]
             try:
                 if node.parent is None or self._evidence.nodes[node.parent].type != "QuantLinear":
                     self._judge_plain(index, operator)
                 elif operator.type.endswith("MatMulOperation"):
-                    self._judge_layer(index, operator, inside)
-                    inside = {}
+                    own, inside = inside, {}
+                    # Layers that read one tensor share its quantiser.
+                    if operator.params["form"] == "integer":
+                        own["x"] = _input_of(quantiser, operator)
+                    self._judge_layer(index, operator, own)
                 else:
                     inside |= {name.rpartition(".")[2]: x for name, x in _weights(operator).items()}
-                    inside["x"] = operator.inputs[0]
+                    quantiser = operator
             except (Error, LookupError, ValueError, TypeError) as error:
                 self._findings.gaps[f"a layer cannot be held to the float model's: {error}"] += 1
         self._blame_norm()
@@ -86,14 +109,11 @@ class _Search:
             add("parameter", index, changes[0].key, "; ".join(map(str, changes[:4])))
         given = {x[1]: x[0] for at in node.inputs if (x := self._evidence.rows[at].given[TARGET])}
         for name, tensor in _weights(operator).items():
-            if given.get(name) not in ("weight", "input") or name not in self._golden:
+            plain = name.removesuffix(", dequantised")
+            if given.get(name) not in ("weight", "input") or plain not in self._golden:
                 continue
-            own, golden = (x.array.reshape(-1) for x in (tensor, self._golden[name]))
-            pieces = (slice(x, x + _BLOCK_ELEMENTS) for x in range(0, len(own), _BLOCK_ELEMENTS))
-            share = COARSEST * (given[name] == "weight")
-            if own.shape == golden.shape and all(
-                np.allclose(_wide(own[at]), _wide(golden[at]), share, share * 1e-5) for at in pieces
-            ):
+            own, golden = (x.array.reshape(-1) for x in (tensor, self._golden[plain]))
+            if _is_rounded(own, golden, given[name] if plain == name else "dequantised"):
                 continue
             kind: Any = given[name]
             blame = partial(
@@ -210,7 +230,11 @@ class _Layer:
         own = stored * (scale / self._inputs.get("input_scale", 1))[:, None]
         # The error of plain rounding, from the float row alone.
         levels, sizes = 7 if self._params.get("is_int4") else 127, _rms(golden, 1)
-        noise = sizes / 32 if form == "coded" else abs(golden).max(1) / levels / math.sqrt(12)
+        noise = (
+            sizes * _FLOAT8_ERROR
+            if form == "coded"
+            else abs(golden).max(1) / levels / math.sqrt(12)
+        )
         noise = _ROUNDING_GAIN * noise + COARSEST * sizes + 1e-30
         gain = (own * golden).sum(1) / np.maximum(np.square(golden).sum(1), 1e-60)
         share = noise / np.maximum(sizes, 1e-30)

@@ -220,8 +220,10 @@ class _Builder:
         if "bias" in stored.tensors:
             raise UnsupportedError(f"not implemented: {name}.bias")
         whole = stored.dequantized().astype(self.dtype).reshape(heads, -1, rank)
-        for_keys = self.graph.constant(f"{name}.weight, for keys", whole[:, :plain])
-        for_values = self.graph.constant(f"{name}.weight, for values", whole[:, plain:])
+        # A comparison with the float model has to know that these were rounded.
+        note = "" if stored.form["form"] == "float" else ", dequantised"
+        for_keys = self.graph.constant(f"{name}.weight, for keys{note}", whole[:, :plain])
+        for_values = self.graph.constant(f"{name}.weight, for values{note}", whole[:, plain:])
         absorbed = ops.swapaxes(ops.swapaxes(query[..., :plain], 0, 1) @ for_keys, 0, 1)
         key = ops.concatenate([compressed, turned_key], 2)
         # The one cache serves as keys and as values.
