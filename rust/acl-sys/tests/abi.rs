@@ -8,14 +8,17 @@ use serde_json::Value;
 const OPERATORS_SOURCE: &str = include_str!("../src/operators.rs");
 
 fn vendor_table() -> Option<Value> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/reference/acl-abi.json");
-    let Ok(text) = std::fs::read_to_string(path) else {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/reference");
+    let texts = ["acl-abi.json", "acl-abi-2.json"].map(|x| std::fs::read_to_string(folder.join(x)));
+    let [Ok(first), Ok(second)] = texts else {
         // Written past the test harness, which would hide it.
         let note = b"SKIPPED: the table of the vendor's declarations is not beside this checkout\n";
         std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
         return None;
     };
-    Some(serde_json::from_str(&text).unwrap())
+    let [mut table, mut more] = [first, second].map(|x| serde_json::from_str::<Value>(&x).unwrap());
+    table["functions"].as_array_mut().unwrap().append(more["functions"].as_array_mut().unwrap());
+    Some(table)
 }
 
 /// A Rust type, or a kind of operator parameter, in C and without `const`.
@@ -57,7 +60,10 @@ fn ours(signature: &Signature, extra: &[(&str, &str)]) -> Vec<String> {
 fn theirs(table: &Value, name: &str) -> Option<Vec<String>> {
     let function =
         table["functions"].as_array()?.iter().find(|function| function["name"] == name)?;
-    let plain = |ty: &Value| ty.as_str().unwrap().replace("const", "").replace(' ', "");
+    let plain = |ty: &Value| match ty.as_str().unwrap() {
+        "int" => "int32_t".to_owned(),
+        other => other.replace("const", "").replace(' ', ""),
+    };
     let params = function["params"].as_array()?.iter().map(|param| {
         let name = param["name"].as_str().unwrap();
         let name = name.replace("opExecutor", "executor");
