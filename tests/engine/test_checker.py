@@ -122,6 +122,8 @@ FIXED_SHAPES = [
     ],
     "Quantize, DynamicQuantize, PackedMatMul",
     "MoeRoute, MoeSort, MoeCombine",
+    "GatedLinear",
+    "(a decoder's fused steps)",
 ]
 
 

@@ -95,7 +95,7 @@ def test_each_missing_part_is_told_apart(tmp_path, make, settings, missing, deta
 def test_a_sound_installation_gets_a_table(tmp_path):
     status, report = doctor(install(tmp_path, ["ascendcl", "nnopbase", "opapi"]))
     assert status == 0
-    assert "- Chip: Ascend910B (simulated)" in report
+    assert "- Chip: Ascend910B3 (simulated)" in report
     assert "libascendcl.so, libnnopbase.so, libopapi.so" in report
     assert re.search(r"^\| softmax +\| ok +\| ok +\| ok +\| +\|$", report, re.MULTILINE)
     assert re.search(r"^(\d+) of \1 checks are ok", report, re.MULTILINE)

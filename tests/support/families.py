@@ -46,6 +46,7 @@ GROUPS = {
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 MODELS = {
+    "llama": {},
     "qwen2": {**WINDOW, "max_window_layers": 1},
     "qwen3": {
         "head_dim": 16,
@@ -244,3 +245,13 @@ def with_arithmetic(model, layers):
         if name in layers or f"{name}.0.up_proj" in layers:
             module.forward = layers.get(name) or experts(name)
     return model
+
+
+SERVED = {
+    "hidden_size": 64,
+    "head_dim": 128,
+    "attention_bias": False,
+    "max_position_embeddings": 8192,
+    "eos_token_id": None,
+}
+"""Heads as served models have them, for which an NPU has fused kernels."""

@@ -54,6 +54,28 @@ def _gated(op: Recorded, _: list[Shape]) -> Reading:
     return by_tile(op, 2, part)
 
 
+def _through_activation(op: Recorded, name: str, product: Part) -> tuple[Array, Array]:
+    """The activated values, and how far the product's error may move them."""
+    x = wide(product.value)
+    moved = product.slack() + op.eps * abs(x)
+    y, above, below = (op.run(_activated, at, name=name) for at in (x, x + moved, x - moved))
+    return y, np.maximum(abs(above - y), abs(below - y)) + activation_slack(op, name, x, y)
+
+
+def _gated_linear(op: Recorded, shapes: list[Shape]) -> Reading:
+    ports = op.ports("x", "gate", "up")
+    x = op.read(ports["x"])
+
+    def gated(gate: Part, up: Part) -> Part:
+        (active, moved), factor = _through_activation(op, "silu", gate), wide(up.value)
+        own = up.slack() + op.eps * abs(factor) + op.tiny
+        slack = (moved + op.tiny) * (abs(factor) + own) + abs(active) * own
+        return Part(gate.box, active * factor, 2.5, lambda: slack)
+
+    products = (Product(op, x, ports[name], None, True).parts() for name in ("gate", "up"))
+    return Reading(shapes, map(gated, *products))
+
+
 def _linear_activation(op: Recorded, shapes: list[Shape]) -> Reading:
     name, ports = (
         op.param("activation", str),
@@ -63,10 +85,7 @@ def _linear_activation(op: Recorded, shapes: list[Shape]) -> Reading:
     product = Product(op, op.read(ports["x"]), ports["weight"], bias, op.param("transpose_b", bool))
 
     def activated(part: Part) -> Part:
-        x = wide(part.value)
-        moved = part.slack() + op.eps * abs(x)
-        y, above, below = (op.run(_activated, at, name=name) for at in (x, x + moved, x - moved))
-        slack = np.maximum(abs(above - y), abs(below - y)) + activation_slack(op, name, x, y)
+        y, slack = _through_activation(op, name, part)
         return Part(part.box, y, 2, lambda: slack)
 
     return Reading(shapes, map(activated, product.parts()))
@@ -185,6 +204,7 @@ MAPPINGS: dict[str, Mapping] = {
     "Cumprod": own_operator("CumProd", _sampled),
     "IntegerMatMul": own_operator("IntegerMatMul", exact),
     "GatedActivation": own_operator("Gated", _gated),
+    "GatedLinear": own_operator("GatedLinear", _gated_linear),
     "LinearActivation": own_operator("LinearActivation", _linear_activation),
     "RotaryMul": own_operator("Rotate", _rotary),
     "Attention": own_operator("Attention", _attention),

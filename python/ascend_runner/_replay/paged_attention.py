@@ -67,6 +67,8 @@ def paged_attention(op: Recorded) -> Iterator[Reading]:
     values = keys[..., :shared] if shared else _cache(ports["value"], kv_heads, 0)
     counts = op.read(ports["qSeqLen"]).tolist() if "qSeqLen" in ports else [1] * len(query)
     starts = [0, *itertools.accumulate(counts)]
+    if len(table) == 1 and "qSeqLen" not in ports:
+        table = table.repeat(len(query), 0)
     if starts[-1] != len(query) or not len(table) == len(lengths) == len(counts):
         raise Unchecked(f"its block table and lengths are not for {len(query)} tokens")
 

@@ -1,6 +1,7 @@
 """What a CANN installation lacks, and whether its device agrees with the CPU."""
 
 import platform
+from collections import Counter
 from dataclasses import dataclass, field
 
 from .. import _native
@@ -57,12 +58,14 @@ class Diagnosis:
         rows = [["Against the CPU", *DTYPES], ["---"] * (1 + len(DTYPES))]
         rows += [[name, *(row.get(dtype, "") for dtype in DTYPES)] for name, row in cells.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        bad = [check for check in self.checks if check.verdict != "ok"]
+        bad = [check for check in self.checks if check.verdict not in ("ok", "absent")]
+        absent = Counter(check.detail for check in self.checks if check.verdict == "absent")
         return [
             "",
             *(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows),
             "",
-            f"{len(self.checks) - len(bad)} of {len(self.checks)} checks are ok.",
+            f"{len(self.checks) - len(bad) - absent.total()} of {len(self.checks)} checks are ok.",
+            *(f"- {count} absent: {detail}" for detail, count in absent.items()),
             *(f"- {check.name} in {check.dtype}: {check.detail}" for check in bad),
         ]
 
@@ -70,7 +73,7 @@ class Diagnosis:
 def doctor(device: str = "npu:0") -> Diagnosis:
     """Inspect the CANN installation. If `device` works, test each operator against the CPU."""
     found = _native.inspect_npu(device)
-    problem = found.pop("problem")
+    problem, saturates = found.pop("problem"), found.pop("saturates")
     if problem:
         return Diagnosis(device, **found, problem=Problem(*problem))
-    return Diagnosis(device, **found, problem=None, checks=run_checks(device))
+    return Diagnosis(device, **found, problem=None, checks=run_checks(device, saturates))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
+from .._arrays import Array
 from .._graph.value import Value
 from ..ops._operands import apply, apply_many
 
@@ -39,6 +40,40 @@ def _attention(x: Value, y: Value) -> list[Value]:
     ops.reshape_and_cache(x.reshape(12, 2, 16), y.reshape(12, 2, 16), keys, values, slots)
     table, lengths = np.array([[2, 0, 1]] * 6, np.int32), np.arange(0, 12, 2, dtype=np.int32)
     return [keys, ops.paged_attention(y.reshape(6, 4, 16), keys, values, table, lengths)]
+
+
+def _decoder_steps(x: Value, y: Value) -> list[Value]:
+    """In the forms for which an NPU has one kernel each: a prompt, then a step of two sequences."""
+    cos, sin = (ops.concatenate([turn(y[:, :16])] * 2, 1) for turn in (ops.cos, ops.sin))
+    turned = apply_many("Rope", x / 2, y / 2, cos, sin, interleaved=False, has_equal_pairs=True)
+    query, key = (z.reshape(12, -1, 16) for z in turned)
+    caches = [_state(x, name, 2, 128, 2, 16) for name in ("keys", "values")]
+    places = np.arange(12, dtype=np.int32)
+    ops.reshape_and_cache(key, y.reshape(12, 2, 16), caches[0], caches[1], places + 128)
+
+    def attend(query: Value, table: list[list[int]], lengths: Array) -> Value:
+        operands = query, caches[0], caches[1], np.array(table, np.int32), lengths
+        return ops.paged_attention(*operands, assume_finite=True)
+
+    logits = x.graph._literal(np.tile(np.cos(np.arange(8, dtype="float32")), (12, 1)))
+    logits += ops.tanh(x[:, :8]) / 64
+    routes = [
+        apply_many(
+            "MoeRoute",
+            logits,
+            count=2,
+            is_sigmoid=is_sigmoid,
+            has_bias=False,
+            groups=2,
+            kept_groups=2 - is_sigmoid,
+            summed=2,
+            normalizes=True,
+            scale=1,
+        )
+        for is_sigmoid in (False, True)
+    ]
+    prompt, step = attend(query, [[1]], places + 1), attend(query[:2], [[1], [1]], places[5:7])
+    return [prompt, step, *routes[0], *routes[1]]
 
 
 def _with_nan(x: Value, _: Value) -> list[Value]:
@@ -235,6 +270,10 @@ FLOATS: dict[str, Case] = {
         "Standardize", x, axis=[0], eps=1e-5, has_statistics=True
     ),
     "Gated": lambda x, y: [apply("Gated", x, y, activation=name) for name in ("silu", "gelu")],
+    "GatedLinear": lambda x, y: apply(
+        "GatedLinear", x / 4, *[ops.concatenate([z, x, y])[:32] / 4 for z in (y, -y)]
+    ),
+    "(a decoder's fused steps)": _decoder_steps,
     "LinearActivation": lambda x, y: apply(
         "LinearActivation", x, y, y[:, 0], transpose_b=True, has_bias=True, activation="gelu"
     ),
@@ -287,3 +326,5 @@ FLOATS: dict[str, Case] = {
     "(NaN and ties)": _with_nan,
     "(exact remainders)": lambda x, _: [ops.rint(x) // 0.1, abs(x) % np.inf],
 }
+NEED_NAN = {"(NaN and ties)"}
+"""These have no answer on a chip that saturates."""

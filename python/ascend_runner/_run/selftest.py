@@ -9,26 +9,29 @@ from .._arrays import Array, as_dtype, is_float
 from .._graph.graph import Graph
 from .._native import Error, UnsupportedError, empty, tensor
 from .runner import Runner
-from .samples import ANY_NUMBER, FLOATS, SHAPE, Case
+from .samples import ANY_NUMBER, FLOATS, NEED_NAN, SHAPE, Case
 
 # A few roundings of each type, relative to the larger of 1 and the result.
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int32": 0.0}
 DTYPES = tuple(TOLERANCES)
+_LACKS = "this chip lacks"
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     dtype: str
-    verdict: Literal["ok", "differs", "refused", "failed"]
+    verdict: Literal["ok", "differs", "absent", "refused", "failed"]
+    """`absent` is what the chip is known to lack, and `refused` what else we cannot run on it."""
     detail: str = ""
 
 
-def _difference(actual: Array, expected: Array, tolerance: float) -> str:
+def _difference(actual: Array, expected: Array, tolerance: float, saturates: bool) -> str:
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     with np.errstate(invalid="ignore"):
         close = np.abs(actual - expected) <= tolerance * np.maximum(1, np.abs(expected))
     wrong = ~(close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+    wrong &= np.isfinite(expected) | (not saturates)
     if not wrong.any():
         return ""
     first = tuple(int(index) for index in np.argwhere(wrong)[0])
@@ -37,7 +40,9 @@ def _difference(actual: Array, expected: Array, tolerance: float) -> str:
     )
 
 
-def _check(device: str, name: str, case: Case, dtype: str) -> Check:
+def _check(device: str, name: str, case: Case, dtype: str, saturates: bool) -> Check:
+    if saturates and name in NEED_NAN and dtype != "int32":
+        return Check(name, dtype, "absent", f"{_LACKS} NaN and infinity")
     g, rng = Graph("Check"), np.random.default_rng(0)
     results = case(g.input("x", SHAPE, dtype), g.input("y", SHAPE, dtype))
     for index, result in enumerate(results if isinstance(results, list) else [results]):
@@ -58,19 +63,21 @@ def _check(device: str, name: str, case: Case, dtype: str) -> Check:
                 bindings[turn].execute().values(), reference(arrays).values(), strict=True
             )
             for actual, expected in outputs:
-                if detail := _difference(actual.numpy(), expected, TOLERANCES[dtype]):
+                if detail := _difference(actual.numpy(), expected, TOLERANCES[dtype], saturates):
                     return Check(name, dtype, "differs", f"in run {run}, {detail}")
     except Error as error:
+        if _LACKS in str(error):
+            return Check(name, dtype, "absent", _LACKS + str(error).partition(_LACKS)[2])
         return Check(
             name, dtype, "refused" if isinstance(error, UnsupportedError) else "failed", str(error)
         )
     return Check(name, dtype, "ok")
 
 
-def run_checks(device: str) -> list[Check]:
+def run_checks(device: str, saturates: bool = False) -> list[Check]:
     _opened = empty(0, "float32", device)  # Keeps the device open between the checks.
     return [
-        _check(device, name, case, dtype)
+        _check(device, name, case, dtype, saturates)
         for name, case in sorted({**ANY_NUMBER, **FLOATS}.items())
         for dtype in DTYPES
         if dtype != "int32" or name in ANY_NUMBER

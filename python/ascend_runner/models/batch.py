@@ -7,8 +7,7 @@ import numpy as np
 from .._arrays import Array
 from .._native import Binding, Plan, Tensor, tensor
 from .._run.runner import Runner
-from .network import BLOCK_SIZE
-from .rope import Rope
+from .config import Config
 
 PROMPT_CHUNK = 512
 """The most prompt tokens in one run, which bounds the workspace."""
@@ -16,11 +15,11 @@ PROMPT_CHUNK = 512
 
 class Batch:
     def __init__(
-        self, runner: Runner, lock: threading.Lock, rope: Rope, lengths: list[int]
+        self, runner: Runner, lock: threading.Lock, config: Config, lengths: list[int]
     ) -> None:
         """`lengths` are how many positions each sequence will come to."""
-        self._runner, self._lock, self._rope = runner, lock, rope
-        counts = -(-np.array(lengths) // BLOCK_SIZE)
+        self._runner, self._lock, self._rope = runner, lock, config.rope
+        counts = -(-np.array(lengths) // config.block_size)
         starts = (np.cumsum(counts) - counts)[:, None]
         self._table = (starts + np.minimum(np.arange(counts.max()), counts[:, None] - 1)).astype(
             "int32"
@@ -45,7 +44,7 @@ class Batch:
         self, inputs: dict[str, Array], sequences: Array, last: Array
     ) -> tuple[Binding, dict[str, Tensor], Plan]:
         inputs = inputs | {
-            "block_table": self._table[sequences],
+            "block_table": self._table[sequences if np.ptp(sequences) else sequences[:1]],
             "last_tokens": last.astype("int32"),
         }
         tensors = {name: tensor(x, self._runner.device) for name, x in inputs.items()}

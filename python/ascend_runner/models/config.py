@@ -94,6 +94,12 @@ class Config:
         except Error as error:
             raise type(error)(f"config.json of {files.name}: {error}") from None
 
+    @property
+    def block_size(self) -> int:
+        """Positions in a block of the KV cache. The NPU's kernel for prompts reads blocks of 128 in
+        place. For small models, such blocks would only fill dumps with padding."""
+        return 128 if self.head_size >= 128 else 16
+
     def check_length(self, positions: int) -> None:
         if positions > self.rope.max_positions:
             raise Error(

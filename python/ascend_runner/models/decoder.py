@@ -159,9 +159,7 @@ class Decoder:
     def plan(self, tokens: int = 1) -> Plan:
         """The plan of a first step over that many tokens."""
         self.config.check_length(tokens)
-        return Batch(self.runner, self._binding_lock, self.config.rope, [max(tokens, 1)]).plan(
-            tokens
-        )
+        return Batch(self.runner, self._binding_lock, self.config, [max(tokens, 1)]).plan(tokens)
 
     def _encoded(self, prompt: Any, chat: bool) -> Array:
         is_ids = isinstance(prompt, list | tuple | range | np.ndarray) and not chat
@@ -190,7 +188,7 @@ class Decoder:
         self.config.check_length(max(lengths))
 
         def decode() -> Iterator[tuple[list[int], Tensor]]:
-            batch = Batch(self.runner, self._binding_lock, self.config.rope, lengths)
+            batch = Batch(self.runner, self._binding_lock, self.config, lengths)
             outputs, positions = batch.start(prompts), np.array([len(x) for x in prompts])
             for step in range(count):
                 tokens = self._chosen(outputs, samplers, positions + step)

@@ -14,8 +14,6 @@ from .config import Config, Experts, Latent
 from .projections import Projections, Rows
 from .weights import Weights
 
-BLOCK_SIZE = 16
-"""Positions in one block of the KV cache."""
 _LATENT_EPS = 1e-6
 
 
@@ -35,6 +33,7 @@ def build(config: Config, weights: Weights, progress: Callable[[range], Iterable
 
     Positions are data, not shapes, so one plan serves every step of a request. The variables are
     the KV caches. A token's row of `block_table` has its sequence's blocks, which are consecutive.
+    One row may serve all tokens.
     """
     return _Builder(config, weights).build(progress)
 
@@ -79,7 +78,7 @@ class _Builder:
     def positions(self) -> _Positions:
         g, rope = self.graph, self.config.rope
         positions = g.input("positions", ("tokens",), "int32")
-        block_table = g.input("block_table", ("tokens", "most_blocks"), "int32")
+        block_table = g.input("block_table", ("rows", "most_blocks"), "int32")
         pairs = np.arange(rope.size // 2)
         pairs = pairs.repeat(2) if self.config.rotates_neighbours else np.tile(pairs, 2)
         if rope.is_dynamic:
@@ -92,7 +91,7 @@ class _Builder:
         cos, sin = ops.cos(angles), ops.sin(angles)
         context_lens = positions + np.ones(1, np.int32)
         seq_lens = context_lens[-1:] - positions[:1]
-        slots = block_table[:, 0] * np.full(1, BLOCK_SIZE, np.int32) + positions
+        slots = block_table[:, 0] * np.full(1, self.config.block_size, np.int32) + positions
         if rope.amplitude != 1:
             cos, sin = (x * np.full(1, rope.amplitude, np.float32) for x in (cos, sin))
         # Last, so that the other operators have the same ids in every dtype.
@@ -194,7 +193,7 @@ class _Builder:
             )
         keys, values = self.cached(prefix, key, value, at)
         return ops.paged_attention(
-            query, keys, values, at.block_table, at.context_lens, window=window
+            query, keys, values, at.block_table, at.context_lens, window=window, assume_finite=True
         )
 
     def latent_attention(self, x: Value, prefix: str, at: _Positions, latent: Latent) -> Value:
@@ -237,14 +236,21 @@ class _Builder:
 
     def rotated(self, query: Value, key: Value, at: _Positions) -> list[Value]:
         query, key = (x.reshape("tokens", -1) for x in (query, key))
-        turned = ops.rope(
-            query, key, at.cos, at.sin, at.seq_lens, interleaved=self.config.rotates_neighbours
+        turned = apply_many(
+            "Rope",
+            query,
+            key,
+            at.cos,
+            at.sin,
+            at.seq_lens,
+            interleaved=self.config.rotates_neighbours,
+            has_equal_pairs=True,
         )
         return [x.reshape("tokens", -1, self.config.rope.size) for x in turned]
 
     def cached(self, prefix: str, key: Value, value: Value, at: _Positions) -> tuple[Value, Value]:
         def cache(kind: str, x: Value) -> Value:
-            shape: Any = (BLOCK_SIZE, *x.shape[1:])
+            shape: Any = (self.config.block_size, *x.shape[1:])
             return self.graph.variable(
                 f"{prefix}.{kind}_cache", np.zeros((0, *shape), self.dtype), ("blocks", *shape)
             )

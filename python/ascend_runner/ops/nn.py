@@ -123,13 +123,21 @@ def paged_attention(
     context_lens: Operand,
     scale: float | None = None,
     window: int | None = None,
+    *,
+    assume_finite: bool = False,
 ) -> Value:
     """Let each token attend to the first `context_lens[token]` positions of its cache blocks.
 
     `query` is `[tokens, heads, head size]`, and the caches are
     `[blocks, block size, KV heads, head size]`. Position `p` of a token lies in block
     `block_table[token, p // block size]`. `scale` defaults to `1 / sqrt(head size)`. With a
-    `window`, a token sees only that many of its last positions.
+    `window`, a token sees only that many of its last positions. A table of one row serves all
+    tokens, as for a prompt.
+
+    `assume_finite` promises that no context is empty, and that the caches hold no NaN or infinity
+    past the contexts either. An NPU needs that for its fused kernel.
     """
     operands = (query, key_cache, value_cache, block_table, context_lens)
-    return apply("PagedAttention", *operands, scale=scale, window=window)
+    return apply(
+        "PagedAttention", *operands, scale=scale, window=window, assume_finite=assume_finite
+    )

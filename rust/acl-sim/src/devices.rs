@@ -76,7 +76,7 @@ pub extern "C" fn aclGetRecentErrMsg() -> *const c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtGetSocName() -> *const c_char {
-    c"Ascend910B (simulated)".as_ptr()
+    crate::chips::Chip::of(&sim().controls).name.as_ptr()
 }
 
 #[unsafe(no_mangle)]

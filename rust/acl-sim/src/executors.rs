@@ -1,10 +1,11 @@
 //! aclnn's two phases, and the executors that link them.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use ar_acl_sys::*;
 
+use crate::chips::Chip;
 use crate::heap::{POISON, Place, padded};
 use crate::objects::{Descriptor, Executor, Kernel, Task};
 use crate::operators::{self, Operands};
@@ -22,8 +23,7 @@ impl Kernel {
         // A real kernel may write all of its workspace, and the padding of its outputs.
         let scratch =
             self.spans[operands.tensors.len()..].iter().map(|span| (span.on_host(), span.len));
-        let outputs = operands.outputs();
-        let padding = operands.tensors[outputs].iter().map(|view| {
+        let padding = operands.written().map(|view| {
             (
                 (view.address + view.storage_bytes()) as *mut u8,
                 padded(view.storage_bytes()) - view.storage_bytes(),
@@ -32,7 +32,7 @@ impl Kernel {
         // SAFETY: the caller's promise; the views lie inside the spans.
         unsafe {
             scratch.chain(padding).for_each(|(start, len)| start.write_bytes(POISON, len));
-            operators::compute(self.operator, &operands)
+            operators::compute(self.operator, &operands, self.saturates)
         }
     }
 }
@@ -46,7 +46,14 @@ impl Sim {
         {
             let handle = match argument {
                 Argument::Scalar(raw) => raw as Handle,
-                Argument::IntArray(raw) => raw as Handle,
+                Argument::IntArray(raw) | Argument::OptionalIntArray(raw) => raw as Handle,
+                Argument::Text(raw) if !raw.is_null() => {
+                    // SAFETY: the caller passes a string.
+                    operands
+                        .texts
+                        .push(unsafe { CStr::from_ptr(raw) }.to_string_lossy().into_owned());
+                    continue;
+                }
                 other => {
                     operands.add_plain(other);
                     let list = other.list().map(|raw| raw as Handle);
@@ -57,6 +64,10 @@ impl Sim {
                 }
             };
             let members = match (argument, self.descriptors.get(&handle).cloned()) {
+                (Argument::OptionalIntArray(_), _) if handle == 0 => {
+                    operands.lists.push(Vec::new());
+                    continue;
+                }
                 _ if handle == 0 && kind.may_be_null() => vec![],
                 _ if handle == 0 => {
                     return Err(refuse(ACLNN_ERR_PARAM_NULLPTR, "an operand is null"));
@@ -66,7 +77,10 @@ impl Sim {
                     operands.scalars.push(value);
                     continue;
                 }
-                (Argument::IntArray(_), Some(Descriptor::Ints(values))) => {
+                (
+                    Argument::IntArray(_) | Argument::OptionalIntArray(_),
+                    Some(Descriptor::Ints(values)),
+                ) => {
                     operands.lists.push(values);
                     continue;
                 }
@@ -89,7 +103,9 @@ impl Sim {
                 tensors.push(member);
             }
         }
-        let workspace_size = operators::check(operator, &operands)
+        let workspace_size = Chip::of(&self.controls)
+            .check(operator, &operands)
+            .and_then(|()| operators::check(operator, &operands))
             .map_err(|reason| refuse(ACLNN_ERR_PARAM_INVALID, reason))?;
         let handle = self.new_handle();
         self.executors.insert(
@@ -125,8 +141,12 @@ impl Sim {
         let pieces = pieces.chain((workspace_size > 0).then_some((workspace, workspace_size)));
         let spans =
             pieces.map(|(address, len)| self.memory.aligned_span(address, padded(len), place));
-        let kernel =
-            Kernel { operator, operands: operands.clone(), spans: spans.collect::<Outcome<_>>()? };
+        let kernel = Kernel {
+            operator,
+            operands: operands.clone(),
+            spans: spans.collect::<Outcome<_>>()?,
+            saturates: Chip::of(&self.controls).saturates(),
+        };
         if let Some(capture) = self.own_stream(stream)?.capture
             && self.controls.is_on_for("synchronises", operator.name())
         {

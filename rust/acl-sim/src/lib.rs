@@ -10,6 +10,7 @@
 
 mod binaries;
 mod capture;
+mod chips;
 mod control;
 mod descriptors;
 mod devices;

@@ -121,6 +121,7 @@ pub struct Kernel {
     pub operands: Operands,
     /// Each tensor with its padding, then the workspace if there is one.
     pub spans: Vec<Span>,
+    pub saturates: bool,
 }
 
 pub struct Binary {

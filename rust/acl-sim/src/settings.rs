@@ -26,9 +26,9 @@ pub struct Controls {
 impl Default for Controls {
     fn default() -> Self {
         let given = std::env::var("ACL_SIM").unwrap_or_default();
-        let parse = |pair: &str| {
-            pair.split_once('=')
-                .and_then(|(key, value)| Some((key.to_owned(), value.parse().ok()?)))
+        let parse = |pair: &str| match pair.split_once('=')? {
+            ("chip", name) => Some((format!("chip:{name}"), 1)),
+            (key, value) => Some((key.to_owned(), value.parse().ok()?)),
         };
         let settings: HashMap<_, i64> = given.split(',').filter_map(parse).collect();
         Self {

@@ -31,6 +31,8 @@ macro_rules! with_operators {
         $then! {
             Abs(input: In, out: Out) for USUAL;
             Add(input: In, other: In, alpha: Scalar, out: Out) for USUAL;
+            AddLayerNorm(x1: In, x2: In, gamma: In, beta: In, biasOptional: OptionalIn, epsilon: Double, additionalOutput: Bool, yOut: Out, meanOut: Out, rstdOut: Out, xOut: Out) for NARROW_FLOATS;
+            AddRmsNorm(x1: In, x2: In, gamma: In, epsilon: Double, yOut: Out, rstdOut: Out, xOut: Out) for NARROW_FLOATS;
             Addmm(input: In, mat1: In, mat2: In, beta: Scalar, alpha: Scalar, out: Out, cubeMathType: Int8) for NARROW_FLOATS;
             Amax(input: In, dim: IntArray, keepDim: Bool, out: Out) for USUAL;
             Amin(input: In, dim: IntArray, keepDim: Bool, out: Out) for USUAL;
@@ -67,6 +69,7 @@ macro_rules! with_operators {
             Floor(input: In, out: Out) for USUAL;
             // hicann/ops-math: math/floor_div/docs/aclnnFloorDivide&aclnnInplaceFloorDivide.md
             FloorDivide(input: In, other: In, out: Out) for USUAL;
+            FusedInferAttentionScoreV2(query: In, key: InList, value: InList, pseShiftOptional: OptionalIn, attenMaskOptional: OptionalIn, actualSeqLengthsOptional: OptionalIntArray, actualSeqLengthsKvOptional: OptionalIntArray, deqScale1Optional: OptionalIn, quantScale1Optional: OptionalIn, deqScale2Optional: OptionalIn, quantScale2Optional: OptionalIn, quantOffset2Optional: OptionalIn, antiquantScaleOptional: OptionalIn, antiquantOffsetOptional: OptionalIn, blockTableOptional: OptionalIn, queryPaddingSizeOptional: OptionalIn, kvPaddingSizeOptional: OptionalIn, keyAntiquantScaleOptional: OptionalIn, keyAntiquantOffsetOptional: OptionalIn, valueAntiquantScaleOptional: OptionalIn, valueAntiquantOffsetOptional: OptionalIn, keySharedPrefixOptional: OptionalIn, valueSharedPrefixOptional: OptionalIn, actualSharedPrefixLenOptional: OptionalIntArray, numHeads: Int, scaleValue: Double, preTokens: Int, nextTokens: Int, inputLayout: Text, numKeyValueHeads: Int, sparseMode: Int, innerPrecise: Int, blockSize: Int, antiquantMode: Int, softmaxLseFlag: Bool, keyAntiquantMode: Int, valueAntiquantMode: Int, attentionOut: Out, softmaxLse: OptionalOut) for [F16, BF16, I32];
             Gather(input: In, dim: Int, index: In, out: Out) for USUAL;
             GatherV2(input: In, dim: Int, index: In, out: Out) for USUAL;
             GeTensor(input: In, other: In, out: Out) for USUAL;
@@ -89,6 +92,10 @@ macro_rules! with_operators {
             Maximum(input: In, other: In, out: Out) for USUAL;
             Mean(input: In, dim: IntArray, keepDim: Bool, dtype: DataType, out: Out) for USUAL;
             Minimum(input: In, other: In, out: Out) for USUAL;
+            MoeGatingTopK(x: In, biasOptional: OptionalIn, k: Int, kGroup: Int, groupCount: Int, groupSelectMode: Int, renorm: Int, normType: Int, outFlag: Bool, routedScalingFactor: Double, eps: Double, yOut: Out, expertIdxOut: Out, outOut: Out) for [F16, BF16, F32, I32];
+            MoeGatingTopKSoftmaxV2(x: In, finishedOptional: OptionalIn, k: Int, renorm: Int, outputSoftmaxResultFlag: Bool, yOut: Out, expertIdxOut: Out, softmaxResultOutOptional: OptionalOut) for [F16, BF16, F32, I32];
+            MoeInitRoutingV3(x: In, expertIdx: In, scaleOptional: OptionalIn, offsetOptional: OptionalIn, activeNum: Int, expertCapacity: Int, expertNum: Int, dropPadMode: Int, expertTokensNumType: Int, expertTokensNumFlag: Bool, quantMode: Int, activeExpertRangeOptional: OptionalIntArray, rowIdxType: Int, expandedXOut: Out, expandedRowIdxOut: Out, expertTokensCountOrCumsumOut: Out, expandedScaleOut: Out) for QUANTISED;
+            MoeTokenUnpermute(permutedTokens: In, sortedIndices: In, probsOptional: OptionalIn, paddedMode: Bool, restoreShapeOptional: OptionalIntArray, out: Out) for [F16, BF16, F32, I32];
             Mul(input: In, other: In, out: Out) for USUAL;
             Muls(input: In, other: Scalar, out: Out) for USUAL;
             NeTensor(input: In, other: In, out: Out) for USUAL;
@@ -103,18 +110,21 @@ macro_rules! with_operators {
             // hicann/ops-math: math/floor_mod/docs/aclnnRemainderTensorTensor&aclnnInplaceRemainderTensorTensor.md
             RemainderTensorTensor(input: In, other: In, out: Out) for [F16, BF16, F32, F64, I32, I64];
             RmsNorm(x: In, gamma: In, epsilon: Double, yOut: Out, rstdOut: Out) for NARROW_FLOATS;
+            RopeWithSinCosCache(positions: In, queryIn: In, keyIn: In, cosSinCache: In, mropeSection: IntArray, headSize: Int, isNeoxStyle: Bool, queryOut: Out, keyOut: Out) for [F16, BF16, F32, I64];
             RotaryPositionEmbedding(x: In, cos: In, sin: In, mode: Int, out: Out) for NARROW_FLOATS;
             // hicann/ops-math: math/round/docs/aclnnRound&aclnnInplaceRound.md
             Round(input: In, out: Out) for USUAL;
             Rsqrt(input: In, out: Out) for USUAL;
             SWhere(condition: In, input: In, other: In, out: Out) for USUAL;
             Scatter(input: In, dim: Int, index: In, src: In, reduce: Int, out: Out) for USUAL;
+            ScatterPaKvCache(key: In, keyCacheRef: InOut, slotMapping: In, value: In, valueCacheRef: InOut, compressLensOptional: OptionalIn, compressSeqOffsetOptional: OptionalIn, seqLensOptional: OptionalIn, cacheModeOptional: Text, scatterModeOptional: Text, stridesOptional: OptionalIntArray, offsetsOptional: OptionalIntArray) for [F16, BF16, I8, I32];
             Sigmoid(input: In, out: Out) for USUAL;
             Silu(input: In, out: Out) for NARROW_FLOATS;
             Sin(input: In, out: Out) for USUAL;
             Softmax(input: In, dim: Int, out: Out) for USUAL;
             Sqrt(input: In, out: Out) for USUAL;
             Sub(input: In, other: In, alpha: Scalar, out: Out) for USUAL;
+            SwiGlu(x: In, dim: Int, out: Out) for NARROW_FLOATS;
             Tanh(input: In, out: Out) for NARROW_FLOATS;
             Topk(input: In, k: Int, dim: Int, largest: Bool, sorted: Bool, valuesOut: Out, indicesOut: Out) for NUMBERS;
             WeightQuantBatchMatmulV2(x: In, weight: In, antiquantScale: In, antiquantOffsetOptional: OptionalIn, quantScaleOptional: OptionalIn, quantOffsetOptional: OptionalIn, biasOptional: OptionalIn, antiquantGroupSize: Int32, y: Out) for QUANTISED;
@@ -157,6 +167,9 @@ kinds! {
     OptionalOutList: *mut aclTensorList;
     Scalar: *mut aclScalar;
     IntArray: *mut aclIntArray;
+    OptionalIntArray: *mut aclIntArray;
+    /// It is only read, though the vendor does not declare it so.
+    Text: *mut std::ffi::c_char;
     DataType: aclDataType;
     Int: i64;
     Int8: i8;
@@ -176,7 +189,11 @@ impl ParamKind {
     pub fn may_be_null(self) -> bool {
         matches!(
             self,
-            Self::OptionalIn | Self::OptionalOut | Self::OptionalInList | Self::OptionalOutList
+            Self::OptionalIn
+                | Self::OptionalOut
+                | Self::OptionalInList
+                | Self::OptionalOutList
+                | Self::OptionalIntArray
         )
     }
 }

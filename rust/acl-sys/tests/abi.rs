@@ -44,7 +44,8 @@ fn in_c(rust: &str) -> String {
         "Int32" => "int32_t",
         "InList" | "OutList" | "OptionalInList" | "OptionalOutList" => "aclTensorList*",
         "Scalar" => "aclScalar*",
-        "IntArray" => "aclIntArray*",
+        "IntArray" | "OptionalIntArray" => "aclIntArray*",
+        "Text" => "char*",
         vendors => vendors,
     };
     name.to_owned()

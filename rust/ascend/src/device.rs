@@ -103,6 +103,10 @@ impl Device for Npu {
         self.queue.context.ordinal
     }
 
+    fn saturates(&self) -> bool {
+        self.queue.context.chip.is_float16_only()
+    }
+
     fn take_notes(&self) -> Vec<String> {
         static TOLD: AtomicBool = AtomicBool::new(false);
         if TOLD.swap(true, Ordering::Relaxed) {
@@ -113,7 +117,7 @@ impl Device for Npu {
     }
 
     fn supports(&self, op: &Op, inputs: &[Signature]) -> bool {
-        lower::supports(self.queue.context.library, op, inputs)
+        lower::supports(&self.queue.context, op, inputs)
     }
 
     fn lower(&self, node: &Lowerable) -> Result<Lowering> {

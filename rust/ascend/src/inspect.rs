@@ -1,6 +1,5 @@
 //! Telling what an installation lacks.
 
-use std::ffi::CStr;
 use std::path::PathBuf;
 
 use ar_acl_sys::*;
@@ -69,6 +68,8 @@ pub struct Installation {
     pub libraries: Vec<&'static str>,
     pub version: Option<String>,
     pub chip: Option<String>,
+    /// Whether an overflow gives the largest number, and a NaN gives 0.
+    pub saturates: bool,
     pub devices: Option<u32>,
     /// Each optional symbol or operator that is absent, and what that costs.
     pub notes: Vec<String>,
@@ -92,11 +93,8 @@ impl Installation {
         let unusable = |status: Status| Missing::Device.because(status);
         let context = Context::new(library, ordinal).map_err(unusable)?;
         let current = context.enter().map_err(unusable)?;
-        // SAFETY: the result is null or a string that AscendCL keeps.
-        let chip = unsafe {
-            (library.functions.aclrtGetSocName)().as_ref().map(|name| CStr::from_ptr(name))
-        };
-        self.chip = chip.map(|name| name.to_string_lossy().into_owned());
+        self.chip = context.chip.name.clone();
+        self.saturates = context.chip.is_float16_only();
         match lower::probe_kernels(&current) {
             None => Err(Missing::KernelPackage.because("the operator libraries have no aclnnAbs")),
             Some(Err(status)) if status.is_one_of(&NO_KERNELS) => {
@@ -114,9 +112,9 @@ pub(crate) fn notes(library: &Library) -> Vec<String> {
         .map(|(feature, symbol)| format!("{symbol} is missing, which costs {feature}"));
     let absent = Operator::ALL.iter().filter(|&&operator| library.phases(operator).is_none());
     features
-        .chain(
-            absent.map(|op| format!("{} is missing, so nodes that need it are refused", op.name())),
-        )
+        .chain(absent.map(|op| {
+            format!("{} is missing, so nodes that need it are expanded or refused", op.name())
+        }))
         .collect()
 }
 

@@ -56,7 +56,7 @@ fn lower_parts(device: &dyn Device, expansion: Expansion, input_count: usize) ->
             outputs: &tensors[outputs.clone()],
             prepared: None,
         };
-        let Lowering { tasks, temporaries } = lower(device, &part)?;
+        let Lowering { tasks, temporaries, .. } = lower(device, &part)?;
         for at in outputs.clone() {
             places[at].get_or_insert_with(|| {
                 whole.temporaries.push(tensors[at]);

@@ -23,6 +23,11 @@ pub trait Device: DeviceMemory {
     /// The device number in dump paths.
     fn ordinal(&self) -> u32;
 
+    /// Whether an overflow gives the largest number, and not infinity.
+    fn saturates(&self) -> bool {
+        false
+    }
+
     /// What the user should know of this device, such as features that it lacks. Told only once.
     fn take_notes(&self) -> Vec<String> {
         Vec::new()
@@ -113,6 +118,15 @@ pub struct Lowering {
     pub tasks: SmallVec<[TaskSpec; 1]>,
     /// Tensors passed between the tasks. The planner places them like any intermediate.
     pub temporaries: Vec<TensorDesc>,
+    pub common: Common,
+}
+
+/// How many of the first tasks, and of the temporaries that they write, can serve several nodes.
+/// A later node with the same lowering leaves them out if they would read the same values.
+#[derive(Clone, Copy, Default)]
+pub struct Common {
+    pub tasks: usize,
+    pub temporaries: usize,
 }
 
 impl Lowering {
@@ -131,7 +145,7 @@ impl Lowering {
             custom: Some(task),
             kernel,
         };
-        Self { tasks: [task].into(), temporaries: Vec::new() }
+        Self { tasks: [task].into(), ..Default::default() }
     }
 }
 

@@ -53,6 +53,7 @@ pub fn inspect_npu<'py>(name: &Object<'py>) -> Result<Bound<'py, PyDict>> {
     fields.set_item("libraries", found.libraries)?;
     fields.set_item("version", found.version)?;
     fields.set_item("chip", found.chip)?;
+    fields.set_item("saturates", found.saturates)?;
     fields.set_item("devices", found.devices)?;
     fields.set_item("notes", found.notes)?;
     fields.set_item("problem", problem)?;

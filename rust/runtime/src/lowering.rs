@@ -1,9 +1,9 @@
 //! From a segment's nodes to a device's tasks, and the buffers that the planner has to place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use ar_core::device::{Device, Kernel, Lowerable, Lowering, Operand};
+use ar_core::device::{Common, Device, Kernel, Lowerable, Lowering, Operand};
 use ar_core::graph::Node;
 use ar_core::op::Subject;
 use ar_core::program::{Region, Role};
@@ -32,6 +32,9 @@ pub(crate) fn buffer_of(graph: &Graph, tensor: usize) -> usize {
     graph.values().get(tensor).map_or(tensor, |value| value.storage)
 }
 
+/// The first kernel's address, the stream, and the values that are read.
+type CommonKey = (*const (), usize, SmallVec<[usize; 4]>);
+
 /// Collects the nodes' tasks.
 pub(crate) struct Lowered<'a> {
     source: &'a LoadedGraph,
@@ -46,6 +49,8 @@ pub(crate) struct Lowered<'a> {
     pub tiling: Vec<u8>,
     /// For each variable, whether a task writes it.
     pub updates: Vec<bool>,
+    /// The first temporary of each set of common tasks that has been added.
+    common: HashMap<CommonKey, usize>,
 }
 
 impl<'a> Lowered<'a> {
@@ -100,6 +105,7 @@ impl<'a> Lowered<'a> {
             kernels: Vec::with_capacity(count),
             last_user: Vec::with_capacity(listed),
             tiling: Vec::new(),
+            common: HashMap::new(),
             updates: vec![false; graph.variables().len()],
         };
         for value in 0..listed {
@@ -135,6 +141,20 @@ impl<'a> Lowered<'a> {
             .unwrap_or_else(|| self.add_buffer(buffer, descs[buffer].bytes(), self.home_of(buffer)))
     }
 
+    /// `None` if it has no common tasks, or if what they read may change during a run.
+    fn common_key(&self, node: &Node, lowering: &Lowering) -> Option<CommonKey> {
+        let tasks = &lowering.tasks[..lowering.common.tasks];
+        let kernel = Arc::as_ptr(&tasks.first()?.kernel).cast();
+        let read =
+            tasks.iter().flat_map(|task| &task.inputs).filter_map(|operand| match *operand {
+                Operand::Input(port) => Some(node.inputs[port]),
+                _ => None,
+            });
+        let is_variable =
+            |value| matches!(self.source.graph.home(value), Some(Region::Variable(_)));
+        (!read.clone().any(is_variable)).then(|| (kernel, node.stream, read.collect()))
+    }
+
     fn add(
         &mut self,
         index: usize,
@@ -149,17 +169,24 @@ impl<'a> Lowered<'a> {
             }
         }
         let first_temporary = descs.len();
-        for &desc in &lowering.temporaries {
+        let earlier = self.common_key(node, lowering);
+        let earlier = earlier.map(|key| *self.common.entry(key).or_insert(first_temporary));
+        let earlier = earlier.filter(|&first| first != first_temporary);
+        let done = earlier.map_or_else(Common::default, |_| lowering.common);
+        for &desc in &lowering.temporaries[done.temporaries..] {
             self.add_buffer(descs.len(), desc.bytes(), None);
             descs.push(desc);
         }
         let tensor_of = |operand: &Operand| match *operand {
             Operand::Input(port) => node.inputs[port],
             Operand::Output(port) => node.outputs[port],
-            Operand::Temporary(number) => first_temporary + number,
+            Operand::Temporary(number) => match earlier {
+                Some(first) if number < done.temporaries => first + number,
+                _ => first_temporary + number - done.temporaries,
+            },
         };
-        let last = lowering.tasks.len() - 1;
-        for (number, task) in lowering.tasks.iter().enumerate() {
+        let last = lowering.tasks.len() - done.tasks - 1;
+        for (number, task) in lowering.tasks[done.tasks..].iter().enumerate() {
             let tensors: SmallVec<[usize; 4]> =
                 task.inputs.iter().chain(&task.outputs).map(tensor_of).collect();
             let input_count = task.inputs.len();

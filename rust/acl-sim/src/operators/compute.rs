@@ -12,17 +12,47 @@ use super::view::Live;
 use super::{Kind, Operands, axis_of, reduced_axes};
 use crate::refusal::{Outcome, Refusal, violation};
 
-fn undefined(what: impl ToString) -> Refusal {
+pub fn undefined(what: impl ToString) -> Refusal {
     violation(ACL_ERROR_RT_AICORE_EXCEPTION, what)
 }
 
 /// # Safety
 ///
 /// The operands have passed the first phase, and their addresses are live memory of the host's.
-pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
+pub unsafe fn compute(operator: Operator, operands: &Operands, saturates: bool) -> Outcome {
     // SAFETY: the caller's promise. Each operator here reads all that it needs before it writes.
     let tensors: Vec<_> =
         operands.tensors.iter().map(|view| unsafe { Live::new(view.clone()) }).collect();
+    compute_exactly(operator, &tensors, operands)?;
+    let moves = matches!(
+        operator,
+        InplaceCopy
+            | InplaceFillScalar
+            | InplaceMaskedFillScalar
+            | InplaceIndexCopy
+            | SWhere
+            | Gather
+            | GatherV2
+            | Scatter
+            | Cat
+            | Flip
+    );
+    for out in tensors[operands.outputs()].iter().filter(|_| saturates && !moves) {
+        let largest = match out.kind {
+            Kind::F16 => half::f16::MAX.to_f64(),
+            Kind::F32 => f32::MAX.into(),
+            _ => continue,
+        };
+        out.write_floats(
+            out.floats()
+                .into_iter()
+                .map(|x| if x.is_nan() { 0.0 } else { x.clamp(-largest, largest) }),
+        );
+    }
+    Ok(())
+}
+
+fn compute_exactly(operator: Operator, tensors: &[Live], operands: &Operands) -> Outcome {
     let (x, out) = (&tensors[0], &tensors[operands.outputs().start]);
     let spread = |port: usize| tensors[port].map(|view| view.broadcast(&out.dims));
     let Operands { scalars, ints, .. } = operands;
@@ -41,11 +71,21 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
                 reduced_axes(operator, operands).iter().map(|&axis| axis_of(axis, x)).collect();
             along(operator, x, &axes, out)?;
         }
-        _ if super::quantised::OPERATORS.contains(&operator) => {
-            super::quantised::compute(operator, &tensors, operands)?
+        FusedInferAttentionScoreV2 => super::attention::compute(tensors, operands)?,
+        _ if super::fused::takes(operator, operands) => {
+            super::fused::compute(operator, tensors, operands)?
         }
-        Convolution | MaxPool | AvgPool2d => super::window::compute(operator, &tensors, operands),
-        RmsNorm | LayerNorm => normalize(operator, &tensors, operands),
+        _ if super::experts::OPERATORS.contains(&operator) => {
+            super::experts::compute(operator, tensors, operands)?
+        }
+        _ if super::quantised::OPERATORS.contains(&operator) => {
+            super::quantised::compute(operator, tensors, operands)?
+        }
+        Convolution | MaxPool | AvgPool2d => super::window::compute(operator, tensors, operands),
+        RmsNorm | LayerNorm => {
+            let bias = (operator == LayerNorm).then(|| &tensors[2]);
+            normalize(x, (&tensors[1], bias), operands.doubles[0], &tensors[operands.outputs()])
+        }
         RotaryPositionEmbedding => {
             let (xs, cos, sin, size) =
                 (x.floats(), spread(1).floats(), spread(2).floats(), x.dims[3]);
@@ -57,10 +97,10 @@ pub unsafe fn compute(operator: Operator, operands: &Operands) -> Outcome {
             };
             out.write_floats((0..xs.len()).map(|i| xs[i] * cos[i] + turned(i) * sin[i]));
         }
-        GatherV2 | InplaceIndexCopy => index(operator, &tensors, axis_of(ints[0], x))?,
+        GatherV2 | InplaceIndexCopy => index(operator, tensors, axis_of(ints[0], x))?,
         Cumsum => along(operator, x, &[axis_of(ints[0], x)], out)?,
-        Topk => top(&tensors, axis_of(ints[1], x), ints[2] != 0),
-        Gather | Scatter => index_elements(&tensors, axis_of(ints[0], x), ints.get(1).copied())?,
+        Topk => top(tensors, axis_of(ints[1], x), ints[2] != 0),
+        Gather | Scatter => index_elements(tensors, axis_of(ints[0], x), ints.get(1).copied())?,
         Cat => {
             let (axis, parts) = (axis_of(ints[0], out), &tensors[..tensors.len() - 1]);
             let (outer, bytes) = (
@@ -259,11 +299,10 @@ fn along(operator: Operator, x: &Live, axes: &[usize], out: &Live) -> Outcome {
     Ok(())
 }
 
-fn normalize(operator: Operator, tensors: &[Live], operands: &Operands) {
-    let epsilon = operands.doubles[0];
-    let (xs, weight, centres) = (tensors[0].floats(), tensors[1].floats(), operator == LayerNorm);
-    let (width, bias) =
-        (weight.len(), if centres { tensors[2].floats() } else { vec![0.0; weight.len()] });
+/// With a bias it is a layer norm. `outs` are the result, any means, and the scales.
+pub fn normalize(x: &Live, (weight, bias): (&Live, Option<&Live>), epsilon: f64, outs: &[Live]) {
+    let (xs, weight, centres) = (x.floats(), weight.floats(), bias.is_some());
+    let (width, bias) = (weight.len(), bias.map_or(vec![0.0; weight.len()], Live::floats));
     let (mut results, mut means, mut scales) = (Vec::new(), Vec::new(), Vec::new());
     for row in xs.chunks(width) {
         let mean = if centres { row.iter().sum::<f64>() / width as f64 } else { 0.0 };
@@ -274,24 +313,21 @@ fn normalize(operator: Operator, tensors: &[Live], operands: &Operands) {
         scales.push(scale);
     }
     let figures = if centres { vec![results, means, scales] } else { vec![results, scales] };
-    tensors[operands.outputs()]
-        .iter()
-        .zip(figures)
-        .for_each(|(out, values)| out.write_floats(values));
+    outs.iter().zip(figures).for_each(|(out, values)| out.write_floats(values));
+}
+
+/// Indices that a kernel does not check.
+pub fn indices_below(indices: &Live, length: usize) -> Outcome<Vec<usize>> {
+    let position = |index: Number| {
+        let valid = usize::try_from(index.int()).ok().filter(|&index| index < length);
+        valid.ok_or_else(|| undefined(format!("index {} for an axis of {length}", index.int())))
+    };
+    indices.numbers().into_iter().map(position).collect()
 }
 
 fn index(operator: Operator, tensors: &[Live], axis: usize) -> Outcome {
     let (x, other, length) = (&tensors[0], &tensors[2], tensors[0].dims[axis]);
-    let position = |index: Number| {
-        let valid = usize::try_from(index.int()).ok().filter(|&index| index < length);
-        valid.ok_or_else(|| {
-            undefined(format!(
-                "{operator:?} is given index {} for an axis of {length}",
-                index.int()
-            ))
-        })
-    };
-    let positions = tensors[1].numbers().into_iter().map(position).collect::<Outcome<Vec<_>>>()?;
+    let positions = indices_below(&tensors[1], length)?;
     if operator == GatherV2 {
         let (bytes, row) =
             (x.bytes(), x.dims[axis + 1..].iter().product::<usize>() * x.kind.size());
@@ -362,7 +398,7 @@ fn index_elements(tensors: &[Live], axis: usize, reduce: Option<i64>) -> Outcome
     Ok(())
 }
 
-fn multiply(x: &Live, y: &Live, out: &Live) -> Vec<f64> {
+pub fn multiply(x: &Live, y: &Live, out: &Live) -> Vec<f64> {
     match x.kind {
         Kind::F16 => multiply_as::<half::f16>(x, y, out),
         Kind::BF16 => multiply_as::<half::bf16>(x, y, out),

@@ -1,6 +1,9 @@
 //! The operators: what each one's page allows, and its maths.
 
+mod attention;
 mod compute;
+mod experts;
+mod fused;
 mod quantised;
 mod rules;
 mod view;
@@ -27,6 +30,7 @@ pub struct Operands {
     /// Integers, flags and dtypes.
     pub ints: Vec<i64>,
     pub doubles: Vec<f64>,
+    pub texts: Vec<String>,
 }
 
 impl Operands {
@@ -48,7 +52,11 @@ impl Operands {
         items.get(self.names.iter().position(|name| names.contains(name))?)
     }
 
-    /// The tensors that are written. They are adjacent in every operator.
+    pub fn written(&self) -> impl Iterator<Item = &View> {
+        self.tensors.iter().zip(&self.written).filter(|pair| *pair.1).map(|pair| pair.0)
+    }
+
+    /// The tensors that are written, for an operator in which they are adjacent.
     pub fn outputs(&self) -> Range<usize> {
         let first = self.written.iter().position(|&is_written| is_written).unwrap_or(0);
         first..first + self.written.iter().filter(|&&is_written| is_written).count()

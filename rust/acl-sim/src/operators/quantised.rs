@@ -3,10 +3,10 @@
 use ar_acl_sys::ACL_ERROR_RT_AICORE_EXCEPTION;
 use ar_acl_sys::Operator::{self, *};
 
-use super::Kind::{self, *};
-use super::rules::{Checked, has_dims, has_kind, require};
+use super::Kind::*;
+use super::Operands;
+use super::rules::{Checked, has_dims, has_kind, is, require};
 use super::view::Live;
-use super::{Operands, View};
 use crate::refusal::{Outcome, violation};
 
 pub const OPERATORS: [Operator; 5] =
@@ -17,10 +17,6 @@ const TOKEN_SCALE: &[&str] = &["x1Scale", "perTokenScaleOptional"];
 const OFFSET: &[&str] = &["antiquantOffsetOptional"];
 const BIAS: &[&str] = &["bias", "biasOptional"];
 const COUNTS: &[&str] = &["groupListOptional"];
-
-fn is(view: Option<&View>, kinds: &[Kind], dims: &[usize]) -> Checked {
-    view.map_or(Ok(()), |view| has_kind(view, kinds).and(has_dims(view, dims)))
-}
 
 fn check_product(operator: Operator, operands: &Operands) -> Checked {
     let Operands { tensors, ints, .. } = operands;

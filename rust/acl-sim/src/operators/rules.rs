@@ -9,7 +9,7 @@ use super::{Number, Operands, View, axis_of, reduced_axes};
 
 pub type Checked<T = ()> = Result<T, String>;
 
-const NARROW_FLOATS: &[Kind] = &[F16, BF16, F32];
+pub const NARROW_FLOATS: &[Kind] = &[F16, BF16, F32];
 const FLOATS: &[Kind] = &[F16, BF16, F32, F64];
 const NUMBERS: &[Kind] = &[F16, BF16, F32, F64, I8, U8, I16, I32, I64];
 const USUAL: &[Kind] = &[F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool];
@@ -59,6 +59,11 @@ pub fn has_kind(view: &View, allowed: &[Kind]) -> Checked {
 
 pub fn has_dims(view: &View, dims: &[usize]) -> Checked {
     require(view.dims == dims, || format!("shape {:?} should be {dims:?}", view.dims))
+}
+
+/// Passes if the tensor is left out.
+pub fn is(view: Option<&View>, kinds: &[Kind], dims: &[usize]) -> Checked {
+    view.map_or(Ok(()), |view| has_kind(view, kinds).and(has_dims(view, dims)))
 }
 
 fn broadcast(shapes: &[&[usize]]) -> Checked<Vec<usize>> {
@@ -242,15 +247,20 @@ pub fn check(operator: Operator, operands: &Operands) -> Checked<usize> {
         // Few pages say what an empty tensor does.
         require(view.len() > 0, || "an empty tensor".into())?;
     }
-    if super::quantised::OPERATORS.contains(&operator) {
+    if operator == FusedInferAttentionScoreV2 {
+        super::attention::check(operands)?;
+    } else if super::fused::takes(operator, operands) {
+        super::fused::check(operator, operands)?;
+    } else if super::experts::OPERATORS.contains(&operator) {
+        super::experts::check(operator, operands)?;
+    } else if super::quantised::OPERATORS.contains(&operator) {
         super::quantised::check(operator, operands)?;
     } else {
         check_kinds(operator, operands)?;
         check_shapes(operator, operands)?;
     }
     let takes_strided_output = operator == InplaceCopy;
-    let written = &tensors[operands.outputs()];
-    require(takes_strided_output || written.iter().all(View::is_contiguous), || {
+    require(takes_strided_output || operands.written().all(View::is_contiguous), || {
         "an output is strided".into()
     })?;
     require(operator != Cast || tensors[0].kind != Bool || tensors[0].is_contiguous(), || {

@@ -1,5 +1,6 @@
 //! One aclnn call: its description in a plan, and its two phases.
 
+use std::ffi::CStr;
 use std::ptr;
 use std::sync::Arc;
 
@@ -37,7 +38,9 @@ pub(crate) enum Param<T = View> {
     /// An empty one leaves out an optional list.
     Tensors(Vec<T>),
     Scalar(Scalar),
+    /// An empty one leaves out an optional array.
     Ints(Vec<i64>),
+    Text(&'static CStr),
     DType(DType),
     Int(i64),
     Int8(i8),
@@ -61,6 +64,7 @@ impl<T> Param<T> {
             Self::Tensors(all) => Param::Tensors(all.into_iter().map(change).collect()),
             Self::Scalar(value) => Param::Scalar(value),
             Self::Ints(values) => Param::Ints(values),
+            Self::Text(text) => Param::Text(text),
             Self::DType(dtype) => Param::DType(dtype),
             Self::Int(value) => Param::Int(value),
             Self::Int8(value) => Param::Int8(value),
@@ -219,11 +223,20 @@ fn describe(
             let raw = unsafe { (functions.aclCreateScalar)((&raw mut bits).cast(), dtype.code()) };
             Argument::Scalar(made(functions, "aclCreateScalar", raw)?)
         }
+        Param::Ints(values) if values.is_empty() && kind.may_be_null() => {
+            Argument::OptionalIntArray(ptr::null_mut())
+        }
+        Param::Text(text) => Argument::Text(text.as_ptr().cast_mut()),
         Param::Ints(values) => {
             // SAFETY: the array has the length given, and is copied.
             let raw =
                 unsafe { (functions.aclCreateIntArray)(values.as_ptr(), values.len() as u64) };
-            Argument::IntArray(made(functions, "aclCreateIntArray", raw)?)
+            let raw = made(functions, "aclCreateIntArray", raw)?;
+            if kind.may_be_null() {
+                Argument::OptionalIntArray(raw)
+            } else {
+                Argument::IntArray(raw)
+            }
         }
         Param::DType(dtype) => Argument::DataType(dtype.code()),
         Param::Int(value) => Argument::Int(*value),
@@ -314,7 +327,9 @@ impl Drop for Prepared {
                 .then(|| acl!(functions, aclDestroyAclOpExecutor(self.executor)));
             let destroy = |argument: &Argument| match *argument {
                 Argument::Scalar(raw) => acl!(functions, aclDestroyScalar(raw)),
-                Argument::IntArray(raw) => acl!(functions, aclDestroyIntArray(raw)),
+                Argument::IntArray(raw) | Argument::OptionalIntArray(raw) if !raw.is_null() => {
+                    acl!(functions, aclDestroyIntArray(raw))
+                }
                 other => match (other.list(), other.tensor()) {
                     (Some(raw), _) if !raw.is_null() => acl!(functions, aclDestroyTensorList(raw)),
                     (_, Some(raw)) if !raw.is_null() => acl!(functions, aclDestroyTensor(raw)),

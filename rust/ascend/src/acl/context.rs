@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use ar_acl_sys::*;
 use ar_core::sync::lock;
 
+use crate::acl::chip::Chip;
 use crate::acl::library::check_not_forked;
 use crate::acl::status::{AclResult, Status, acl, check};
 
@@ -16,6 +17,7 @@ const GONE: [i32; 2] = [ACL_ERROR_RT_CONTEXT_NULL, ACL_ERROR_RT_PARAM_INVALID];
 pub(crate) struct Context {
     pub library: &'static Library,
     pub ordinal: u32,
+    pub chip: Chip,
     raw: usize,
     /// The first failure inside a `Drop`, for the next check to report.
     parked: Mutex<Option<Status>>,
@@ -57,8 +59,16 @@ impl Context {
             }
         }
         made.insert(ordinal, raw as usize);
+        let chip = Chip::current(functions);
         restore(functions, previous);
-        Ok(Arc::new(Self { library, ordinal, raw: raw as usize, parked: Mutex::default() }))
+        Ok(Arc::new(Self { library, ordinal, chip, raw: raw as usize, parked: Mutex::default() }))
+    }
+
+    /// Whether this CANN and this chip run the operator on that dtype.
+    pub fn runs(&self, operator: Operator, dtype: ar_core::DType) -> bool {
+        self.library.phases(operator).is_some()
+            && operator.takes_dtype(dtype)
+            && self.chip.lack(operator, dtype).is_none()
     }
 
     /// Makes this the calling thread's context. No thread inherits one.

@@ -3,6 +3,7 @@
 pub(crate) mod allocator;
 pub(crate) mod binary;
 pub(crate) mod call;
+pub(crate) mod chip;
 pub(crate) mod context;
 pub(crate) mod faults;
 pub(crate) mod handles;

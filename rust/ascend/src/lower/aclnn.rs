@@ -1,5 +1,7 @@
 //! A typed function for each aclnn operator, made from its row in `ar-acl-sys`.
 
+use std::ffi::CStr;
+
 use ar_acl_sys::{Operator, with_operators};
 use ar_core::DType;
 
@@ -33,6 +35,8 @@ macro_rules! typed {
     (Int32) => { i32 };
     (Scalar) => { Scalar };
     (IntArray) => { &[usize] };
+    (OptionalIntArray) => { &[usize] };
+    (Text) => { &'static CStr };
     (DataType) => { DType };
     (Int) => { i64 };
     (Int8) => { i8 };
@@ -56,6 +60,7 @@ conversions! {
     Vec<Strided> => Self::Tensors;
     Scalar => Self::Scalar;
     &[usize] => |all: &[usize]| Self::Ints(all.iter().map(|&x| x as i64).collect());
+    &'static CStr => Self::Text;
     DType => Self::DType;
     i64 => Self::Int;
     i8 => Self::Int8;

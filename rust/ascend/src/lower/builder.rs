@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ar_acl_sys::{ACLNN_ERR_PARAM_INVALID, Operator, ParamKind, aclrtMemcpyKind};
-use ar_core::device::{Lowering, Operand, TaskSpec};
-use ar_core::{DType, Error, Op, Result, TensorDesc};
+use ar_core::device::{Common, Lowering, Operand, TaskSpec};
+use ar_core::{DType, Error, ErrorKind, Op, Result, TensorDesc};
 use smallvec::{SmallVec, smallvec};
 
 use super::aclnn::{self, Request};
@@ -29,6 +29,11 @@ pub(super) fn workspace_size(cx: &Current, call: &Call) -> AclResult<usize> {
     call.prepare(cx, |slot| (slot + 1) << 40).map(|prepared| prepared.workspace_size)
 }
 
+/// Refuses a form that an operator's page rules out, so that the node is expanded.
+pub(super) fn require(holds: bool) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::unsupported("aclnn lacks this form")) }
+}
+
 pub(super) struct Builder<'a> {
     cx: &'a Current<'a>,
     lowering: Lowering,
@@ -50,6 +55,32 @@ impl<'a> Builder<'a> {
             only.type_name = op.type_name();
         }
         self.lowering
+    }
+
+    pub fn runs(&self, operator: Operator, dtype: DType) -> bool {
+        self.cx.context.runs(operator, dtype)
+    }
+
+    /// The tasks so far are the same in each layer of a model, and need run only once. No later task
+    /// may write their temporaries.
+    pub fn end_common_tasks(&mut self) {
+        let Lowering { tasks, temporaries, common } = &mut self.lowering;
+        *common = Common { tasks: tasks.len(), temporaries: temporaries.len() };
+    }
+
+    /// Whether `form` is supported. If it is not, it leaves nothing behind.
+    pub fn attempt(&mut self, form: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
+        let Lowering { ref tasks, ref temporaries, common } = self.lowering;
+        let (tasks, temporaries) = (tasks.len(), temporaries.len());
+        match form(self) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                self.lowering.tasks.truncate(tasks);
+                self.lowering.temporaries.truncate(temporaries);
+                self.lowering.common = common;
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
     }
 
     fn push(
@@ -113,24 +144,34 @@ impl<'a> Builder<'a> {
         let (mut inputs, mut outputs) = (SmallVec::new(), SmallVec::new());
         for (param, kind) in params.iter().zip(operator.params()) {
             for tensor in param.tensors() {
+                if let Some(lack) = self.cx.context.chip.lack(operator, tensor.dtype) {
+                    return Err(Error::unsupported(format_args!("this chip lacks {lack}")));
+                }
                 if tensor.dtype != DType::Bool && !operator.takes_dtype(tensor.dtype) {
                     return Err(Error::unsupported(format_args!(
                         "{name} does not take {}",
                         tensor.dtype
                     )));
                 }
-                if kind.is_written() {
-                    outputs.push(tensor.operand)
-                } else {
+                if !kind.is_written() {
                     inputs.push(tensor.operand)
+                } else if !outputs.contains(&tensor.operand) {
+                    outputs.push(tensor.operand)
                 }
             }
         }
-        // A task's slots are its inputs and then its outputs.
-        let mut slots = [0.., inputs.len()..];
+        // A task's slots are its inputs and then its outputs. Parts of one output share a slot.
+        let mut input_slots = 0..;
         let placed = |(param, kind): (Param<Strided>, &ParamKind)| {
             param.map(|tensor| {
-                tensor.in_slot(slots[usize::from(kind.is_written())].next().unwrap_or(0))
+                let slot = match kind.is_written() {
+                    true => outputs
+                        .iter()
+                        .position(|&x| x == tensor.operand)
+                        .map(|at| inputs.len() + at),
+                    false => input_slots.next(),
+                };
+                tensor.in_slot(slot.expect("it was listed"))
             })
         };
         let call = Call {

@@ -6,7 +6,7 @@ use ar_core::op::{Gather, IndexCopy, axis_index};
 use ar_core::{DType, Result};
 
 use super::aclnn;
-use super::builder::{Builder, scalar};
+use super::builder::{Builder, require, scalar};
 use super::view::Strided;
 
 /// Indices forced into `-length..length`, and the same counted from the start.
@@ -97,18 +97,51 @@ pub(super) fn index_copy(
     Scatter::new(b, targets, valid)?.write(b, out, axis, values)
 }
 
+/// The kernel skips a negative slot, as vllm-ascend's padding relies on, but not one that is too large.
+fn store_both(
+    b: &mut Builder,
+    inputs: &[Strided],
+    caches: &[Strided],
+    capacity: usize,
+) -> Result<()> {
+    let (slots, is_alike) = (inputs[4], caches[0].dims == caches[1].dims);
+    require(is_alike && !caches[0].is_empty() && inputs[0].dtype.is_float())?;
+    let end = b.constant(DType::I32, capacity.min(i32::MAX as usize) as i64)?;
+    let (fits, skipped) = (
+        b.pair(Operator::LtTensor, slots, end, DType::Bool, &slots.dims)?,
+        b.constant(DType::I32, -1)?,
+    );
+    let slots = b.select(&slots.dims, fits, slots, skipped)?;
+    b.end_common_tasks();
+    b.call_if_taken(aclnn::ScatterPaKvCache(
+        inputs[0],
+        caches[0],
+        slots,
+        inputs[1],
+        caches[1],
+        None,
+        None,
+        None,
+        c"Norm",
+        c"None",
+        &[1, 1],
+        &[0, 0],
+    ))
+}
+
 pub(super) fn store_in_cache(
     b: &mut Builder,
     inputs: &[Strided],
     caches: &[Strided],
 ) -> Result<()> {
     let (slots, capacity) = (inputs[4], caches[0].dims[0] * caches[0].dims[1]);
-    if slots.is_empty() {
+    if slots.is_empty() || b.attempt(|b| store_both(b, inputs, caches, capacity))? {
         return Ok(());
     }
     let targets = b.clamp(slots, 0, capacity as i64 - 1)?;
     let valid = b.pair(Operator::EqTensor, slots, targets, DType::Bool, &slots.dims)?;
     let scatter = Scatter::new(b, targets, valid)?;
+    b.end_common_tasks();
     for (rows, cache) in inputs.iter().zip(caches).filter(|(_, cache)| !cache.is_empty()) {
         let width = cache.len() / capacity;
         scatter.write(

@@ -1,13 +1,14 @@
 //! From a node to aclnn calls. Each call is one task, and its first phase gives its scratch size.
 //!
-//! The limits heeded here are those that the operators' pages give for Atlas A2. On another chip
-//! the first phase has the last word, at setup.
+//! The limits heeded here are those that the operators' pages give for Atlas A2. `Chip` knows
+//! what the others lack, and the first phase has the last word, at setup.
 
 mod aclnn;
 mod attention;
 mod builder;
 mod custom;
 mod elementwise;
+mod experts;
 mod indexing;
 mod kernel;
 mod matmul;
@@ -15,25 +16,36 @@ mod movement;
 mod ordering;
 mod quantised;
 mod reduction;
+mod rope;
 mod view;
 mod window;
 
 pub(crate) use kernel::NpuKernel;
 
-use ar_acl_sys::{Library, Operator};
+use ar_acl_sys::Operator;
 use ar_core::device::{Lowering, Operand};
 use ar_core::op::{Collect, PoolFn, Unary, UnaryFn};
 use ar_core::{DType, Op, Result, Signature, TensorDesc};
 
 use crate::acl::call::{Call, Param};
-use crate::acl::context::Current;
+use crate::acl::context::{Context, Current};
 use crate::acl::status::AclResult;
 use builder::{Builder, float};
 use view::Strided;
 
-pub(crate) fn supports(library: &Library, op: &Op, inputs: &[Signature]) -> bool {
+pub(crate) fn supports(context: &Context, op: &Op, inputs: &[Signature]) -> bool {
     let operator = match op {
-        Op::Rope(_) => return attention::has_rope(library, inputs),
+        Op::Rope(_) => return rope::supports(context, inputs),
+        Op::Attention(params) if attention::suits(params, inputs) => {
+            Operator::FusedInferAttentionScoreV2
+        }
+        Op::AddNorm(params) if params.is_centered => Operator::AddLayerNorm,
+        Op::AddNorm(_) => Operator::AddRmsNorm,
+        Op::GatedLinear(_) if quantised::is_half(inputs[0].dtype) => Operator::GroupedMatmulV4,
+        Op::MoeRoute(params) if params.is_sigmoid => Operator::MoeGatingTopK,
+        Op::MoeRoute(_) => Operator::MoeGatingTopKSoftmaxV2,
+        Op::MoeSort(_) => Operator::MoeInitRoutingV3,
+        Op::MoeCombine(_) => Operator::MoeTokenUnpermute,
         Op::MatMul(_) if inputs.len() == 3 => Operator::Addmm,
         Op::Conv(params) if params.epilogue.is_empty() => Operator::Convolution,
         Op::ConvTranspose(_) => Operator::Convolution,
@@ -51,7 +63,7 @@ pub(crate) fn supports(library: &Library, op: &Op, inputs: &[Signature]) -> bool
         Op::Unary(Unary { function: UnaryFn::Silu }) => Operator::Silu,
         _ => return !op.is_composite(),
     };
-    library.phases(operator).is_some() && operator.takes_dtype(inputs[0].dtype)
+    context.runs(operator, inputs[0].dtype)
 }
 
 pub(crate) fn lower(
@@ -81,7 +93,10 @@ pub(crate) fn lower(
     if outs.iter().all(Strided::is_empty) {
         return Ok(builder.finish(op, inputs, outputs));
     }
-    b.check_values(op, inputs);
+    // An expert product's counts come from our own sort.
+    if !matches!(op, Op::PackedMatMul(_)) {
+        b.check_values(op, inputs);
+    }
     match op {
         Op::Unary(unary) => elementwise::unary(b, unary.function, x.flat(), out.flat()),
         Op::Binary(binary) => elementwise::binary(b, binary.function, x, xs[1], out),
@@ -103,7 +118,13 @@ pub(crate) fn lower(
         Op::Softmax(params) => reduction::softmax(b, params, x, out),
         Op::RmsNorm(norm) => reduction::rms_norm(b, norm.eps, &xs, out),
         Op::LayerNorm(norm) => reduction::layer_norm(b, norm.eps, &xs, out),
-        Op::Rope(params) => attention::rope(b, params, &xs, &outs),
+        Op::AddNorm(params) => reduction::add_norm(b, params, &xs, &outs),
+        Op::GatedLinear(_) => matmul::gated(b, &xs, out),
+        Op::MoeRoute(params) => experts::route(b, params, &xs, &outs),
+        Op::MoeSort(params) => experts::sort(b, params, &xs, &outs),
+        Op::MoeCombine(_) => experts::combine(b, &xs, out),
+        Op::Attention(params) => attention::dense(b, params, &xs, out),
+        Op::Rope(params) => rope::rope(b, params, &xs, &outs),
         Op::ReshapeAndCache(_) => indexing::store_in_cache(b, &xs, &outs),
         Op::PagedAttention(params) => attention::paged(b, params, &xs, out),
         Op::Duplicate(_) | Op::Require(_) | Op::BroadcastTo(_) => b.copy(out, x),

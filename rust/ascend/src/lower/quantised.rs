@@ -2,10 +2,10 @@
 
 use ar_acl_sys::Operator;
 use ar_core::op::{Operator as _, PackedMatMul, Packing};
-use ar_core::{DType, Error, Result, Signature};
+use ar_core::{DType, Result, Signature};
 
 use super::aclnn;
-use super::builder::Builder;
+use super::builder::{Builder, require};
 use super::view::Strided;
 
 /// The longest last axis of an operand.
@@ -13,7 +13,7 @@ const MAX_LENGTH: usize = 65535;
 /// `splitItem`, `groupType` and `groupListType`: one output, groups of rows, and a list of counts.
 const ROWS_BY_COUNT: [i64; 3] = [2, 0, 1];
 
-fn is_half(dtype: DType) -> bool {
+pub(super) fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
 }
 
@@ -34,10 +34,6 @@ pub(super) fn operator_for(params: &PackedMatMul, x: &Signature) -> Option<Opera
         }
         _ => None,
     }
-}
-
-fn require(holds: bool) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::unsupported("aclnn lacks this form")) }
 }
 
 /// aclnn wants the scale in the dtype of `x`, so a float32 scale needs that widened.

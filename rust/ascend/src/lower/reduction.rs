@@ -1,5 +1,5 @@
 use ar_acl_sys::Operator;
-use ar_core::op::{ArgReduce, ArgReduceFn, Reduce, ReduceFn, Softmax, axis_index};
+use ar_core::op::{AddNorm, ArgReduce, ArgReduceFn, Reduce, ReduceFn, Softmax, axis_index};
 use ar_core::{DType, Result, Shape};
 
 use super::aclnn;
@@ -73,9 +73,47 @@ fn rows(x: Strided, width: usize) -> Strided {
 
 pub(super) fn rms_norm(b: &mut Builder, eps: f64, inputs: &[Strided], out: Strided) -> Result<()> {
     let (weight, width) = (inputs[1], inputs[1].len());
-    // We have no use for this output, but it is not optional.
-    let scales = b.temporary(DType::F32, &[out.len() / width, 1])?;
-    b.call(aclnn::RmsNorm(rows(inputs[0], width), weight, eps, rows(out, width), scales))
+    let (x, out) = (rows(inputs[0], width), rows(out, width));
+    let column = [x.dims[0], 1];
+    let is_done = b.attempt(|b| {
+        // We have no use for this output, but it is not optional.
+        let scales = b.temporary(DType::F32, &column)?;
+        b.call_if_taken(aclnn::RmsNorm(x, weight, eps, out, scales))
+    })?;
+    if is_done {
+        return Ok(());
+    }
+    let wide = x.dtype.widened();
+    let (x, weight) = (b.cast(x, wide)?, b.cast(weight, wide)?);
+    let squares = b.pair(Operator::Mul, x, x, wide, &x.dims)?;
+    let means =
+        b.make(wide, &column, |b, out| b.call(aclnn::Mean(squares, &[1], true, wide, out)))?;
+    let eps = b.make(wide, &[1], |b, out| b.call(aclnn::InplaceFillScalar(out, float(eps))))?;
+    let raised = b.pair(Operator::Add, means, eps, wide, &column)?;
+    let scales = b.make(wide, &column, |b, out| b.call(aclnn::Rsqrt(raised, out)))?;
+    let normed = b.pair(Operator::Mul, x, scales, wide, &x.dims)?;
+    b.through(wide, out, |b, out| b.pair_into(Operator::Mul, normed, weight, out))
+}
+
+pub(super) fn add_norm(
+    b: &mut Builder,
+    params: &AddNorm,
+    inputs: &[Strided],
+    outs: &[Strided],
+) -> Result<()> {
+    let (weight, width) = (inputs[2], inputs[2].len());
+    let [x, residual, out] = [inputs[0], inputs[1], outs[0]].map(|x| rows(x, width));
+    let sum =
+        outs.get(1).map_or_else(|| b.temporary(x.dtype, &x.dims), |&sum| Ok(rows(sum, width)))?;
+    let scales = b.temporary(DType::F32, &[x.dims[0], 1])?;
+    if !params.is_centered {
+        return b
+            .call_if_taken(aclnn::AddRmsNorm(x, residual, weight, params.eps, out, scales, sum));
+    }
+    let means = b.temporary(DType::F32, &scales.dims)?;
+    b.call_if_taken(aclnn::AddLayerNorm(
+        x, residual, weight, inputs[3], None, params.eps, true, out, means, scales, sum,
+    ))
 }
 
 pub(super) fn layer_norm(

@@ -90,6 +90,12 @@ impl Strided {
         Self { dims, strides, offset, ..self }
     }
 
+    /// With leading axes of 1, up to `rank`.
+    pub fn with_rank(self, rank: usize) -> Self {
+        let ones = std::iter::repeat_n(1, rank - self.dims.len());
+        self.reshaped(&Shape::from_iter(ones.chain(self.dims.iter().copied())))
+    }
+
     pub fn narrowed(self, axis: usize, start: usize, count: usize) -> Self {
         self.stepped(axis, start, count, 1)
     }

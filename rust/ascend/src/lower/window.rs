@@ -1,10 +1,10 @@
 //! Convolution and pooling. A form that aclnn lacks is unsupported here, and is then expanded.
 
+use ar_core::Result;
 use ar_core::op::{Conv, ConvTranspose, Pool, PoolFn, Span};
-use ar_core::{Error, Result};
 
 use super::aclnn;
-use super::builder::Builder;
+use super::builder::{Builder, require};
 use super::matmul::KEEP_DTYPE;
 use super::view::Strided;
 
@@ -14,10 +14,6 @@ const MAX_SETTING: usize = 255;
 
 const UNIT: Span =
     Span { input: 1, kernel: 1, stride: 1, dilation: 1, before: 0, after: 0, output: 1 };
-
-fn require(holds: bool) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::unsupported("aclnn lacks this form")) }
-}
 
 /// With an axis of 1 added if there is only one, since the 2-D operators take the most forms.
 fn at_least_2d(mut spans: Vec<Span>) -> Vec<Span> {

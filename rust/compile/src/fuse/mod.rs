@@ -29,6 +29,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         convolutions::activation(),
         attention::rope(),
         attention::attention(),
+        products::gated(),
         activations::gated(),
         products::bias(),
         products::activation(),

@@ -1,11 +1,11 @@
 //! A product with its bias and its activation.
 
 use ar_core::Op;
-use ar_core::op::{LinearActivation, MatMul};
+use ar_core::op::{GatedLinear, LinearActivation, MatMul, UnaryFn};
 
 use super::activations::{activated, activation_of};
 use super::rule::{Fusion, Match, Rule, require};
-use crate::pattern::{Pattern, any, either, op};
+use crate::pattern::{Pattern, any, either, op, unary};
 
 fn product_of(found: &Match) -> MatMul {
     let Some(Op::MatMul(op)) = found.op("product") else { unreachable!("the pattern has one") };
@@ -22,6 +22,21 @@ pub(super) fn bias() -> Rule {
             let bias = found.vector("bias", found.signature("product").dims.last())?;
             let [x, weight] = ["x", "weight"].map(|name| found.value(name).into());
             Ok(Fusion::new(product_of(found), [x, weight, bias]))
+        },
+    }
+}
+
+pub(super) fn gated() -> Rule {
+    let product = |weight, name| op!(MatMul, any("x"), any(weight)).named(name);
+    Rule {
+        name: "a gated pair of products",
+        needs: &["MatMul"],
+        near: 5,
+        pattern: unary(UnaryFn::Silu, product("gate", "gated")) * product("up", "product"),
+        replace: |found| {
+            let is_linear = |name| matches!(found.op(name), Some(Op::MatMul(op)) if op.transpose_b);
+            require(is_linear("gated") && is_linear("product"), "a weight is not transposed")?;
+            Ok(Fusion::new(GatedLinear {}, ["x", "gate", "up"].map(|x| found.value(x).into())))
         },
     }
 }

@@ -16,6 +16,9 @@ const CACHE_LAYOUT: &str = "[blocks, block size, KV heads, head size]";
 pub struct Rope {
     /// Whether adjacent elements pair up, instead of the two halves of a head.
     pub interleaved: bool,
+    /// A promise that the two elements of a pair have the same angle.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_equal_pairs: bool,
 }
 
 impl Operator for Rope {
@@ -112,7 +115,8 @@ impl Operator for ReshapeAndCache {
     }
 }
 
-/// Each token attends to the first `context_lens[token]` positions of its blocks.
+/// Each token attends to the first `context_lens[token]` positions of its blocks. A table of one
+/// row serves all tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PagedAttention {
     /// `None` is one over the square root of the head size.
@@ -120,6 +124,9 @@ pub struct PagedAttention {
     /// If given, a token sees only that many of its last positions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub window: Option<std::num::NonZeroUsize>,
+    /// A promise that no context is empty, and that the caches are finite past the contexts too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub assume_finite: bool,
 }
 
 impl PagedAttention {
@@ -149,7 +156,9 @@ impl Operator for PagedAttention {
         let [length_count] = axes("context_lens", context_lens, "[tokens]")?;
         same_dims("the caches' blocks and heads", &key_axes, &value_axes)?;
         same("the head sizes of query and key_cache", head_size, key_size)?;
-        same("the token counts of query and block_table", tokens, table_rows)?;
+        if table_rows.known().is_some_and(|rows| rows != 1) {
+            same("the token counts of query and block_table", tokens, table_rows)?;
+        }
         same("the token counts of query and context_lens", tokens, length_count)?;
         if let (Dim::Known(heads), Dim::Known(kv_heads)) = (heads, key_axes[2]) {
             ensure!(
@@ -180,7 +189,7 @@ impl Operator for PagedAttention {
         }
         for (token, &length) in bytemuck::cast_slice::<u8, i32>(contents[1]).iter().enumerate() {
             let used = (length as usize).div_ceil(block_size.max(1));
-            let row = &contents[0][4 * token * most_blocks..][..4 * used];
+            let row = &contents[0][4 * (token % inputs[3].shape()[0]) * most_blocks..][..4 * used];
             if let Some((_, block)) = first_outside(DType::I32, row, 0..blocks) {
                 bail!("block {block} of token {token} is outside a cache of {blocks} blocks");
             }

@@ -153,7 +153,7 @@ operators! {
         Reshape, ExpandDims, Squeeze,
         Collect, TransData, Memcpy;
     composites:
-        Formula, Elu, LeakyRelu, Gated, LinearActivation, AddNorm,
+        Formula, Elu, LeakyRelu, Gated, GatedLinear, LinearActivation, AddNorm,
         Standardize, LogSoftmax, LogSumExp,
         Attention, Rope, Rotate,
         Pad, Tile, Trilu,

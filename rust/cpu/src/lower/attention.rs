@@ -61,8 +61,17 @@ pub(super) fn paged(params: &PagedAttention, inputs: &[TensorDesc]) -> CpuKernel
     fn kernel<T: bytemuck::Pod>(paged: Paged, cost: usize, attend: Attend<T>) -> CpuKernel {
         CpuKernel::new(cost, move |args| {
             let (queries, caches) = (args.input(), [args.input(), args.input()]);
-            let (table, lengths) = (args.input(), args.input());
-            attend(&paged, queries, caches, table, lengths, args.output());
+            let (table, lengths): (&[i32], &[i32]) = (args.input(), args.input());
+            let is_shared = table.len() < lengths.len() * paged.most_blocks;
+            let repeated = is_shared.then(|| table.repeat(lengths.len()));
+            attend(
+                &paged,
+                queries,
+                caches,
+                repeated.as_deref().unwrap_or(table),
+                lengths,
+                args.output(),
+            );
         })
     }
     match inputs[0].dtype() {

@@ -159,7 +159,7 @@ pub(crate) fn lower(node: &Lowerable) -> Result<Lowering> {
         scratch,
         ..task(op.type_name(), Operand::Input(0), Operand::Output(0), kernel)
     };
-    Ok(Lowering { tasks: [task].into(), temporaries: Vec::new() })
+    Ok(Lowering { tasks: [task].into(), ..Default::default() })
 }
 
 fn task(type_name: &'static str, input: Operand, output: Operand, kernel: CpuKernel) -> TaskSpec {

@@ -25,6 +25,13 @@ pub(super) fn kinds_in((desc, bytes): Contents, is_exact: bool) -> Kinds {
     kinds(desc.dtype(), &bytes[..desc.bytes()], is_exact)
 }
 
+/// Whether it holds its type's largest number, of either sign, or something beyond that.
+pub(super) fn is_at_limit((desc, bytes): Contents) -> bool {
+    let (bytes, size) = (&bytes[..desc.bytes()], desc.dtype().size());
+    let reaches = |largest| ar_kernels::finite::kinds_of_bytes(bytes, size, largest, false);
+    desc.dtype().infinity_bits().is_some_and(|infinity| reaches(infinity - 1).any_not_finite())
+}
+
 /// The most telling kind of value that is not finite.
 pub(super) fn name_of(found: Kinds) -> &'static str {
     match found {
@@ -86,8 +93,10 @@ fn read_by_tokens([query, keys, values, table, lengths]: [Contents; 5]) -> Vec<K
     };
     let (mut read, blocks) = (by_part(query, tokens), table.0.shape()[1]);
     for (token, read) in read.iter_mut().enumerate() {
-        let slot =
-            |at| integer(table, token * blocks + at / block_size) * block_size + at % block_size;
+        let slot = |at| {
+            integer(table, token % table.0.shape()[0] * blocks + at / block_size) * block_size
+                + at % block_size
+        };
         let slots = (0..integer(lengths, token).min(blocks * block_size)).map(slot);
         *read = *read | union(slots.filter_map(|at| Some(*keys.get(at)? | *values.get(at)?)));
     }
@@ -99,7 +108,8 @@ fn read_by_parts(op: &Op, inputs: &[Contents], output: &TensorDesc) -> Vec<Kinds
     let whole = |inputs: &[Contents]| union(inputs.iter().map(|&x| kinds_in(x, true)));
     let rows = |desc: &TensorDesc| desc.shape().iter().rev().skip(1).product::<usize>();
     let works_on_rows = match op {
-        Op::MatMul(_) | Op::LinearActivation(_) | Op::RmsNorm(_) | Op::LayerNorm(_) => true,
+        Op::MatMul(_) | Op::LinearActivation(_) | Op::GatedLinear(_) => true,
+        Op::RmsNorm(_) | Op::LayerNorm(_) => true,
         Op::Softmax(softmax) => [-1, output.shape().len() as i64 - 1].contains(&softmax.axis),
         _ => false,
     };

@@ -9,7 +9,7 @@ use ar_core::{HostBuffer, Op, Result};
 use ar_runtime::Plan;
 
 use super::Trigger;
-use super::alarm::{Contents, kinds_in, name_of};
+use super::alarm::{Contents, is_at_limit, kinds_in, name_of};
 use super::run::{Finding, WatchedRun};
 use crate::dump::{Data, KeptOperator};
 
@@ -131,6 +131,22 @@ impl WatchedSegment {
         Ok(())
     }
 
+    /// On such a chip, the largest number is all that an overflow leaves.
+    fn saturation(&self, record: &KeptOperator, tap: Option<&dyn Tap>) -> Option<String> {
+        let (plan, node) = (&self.plan, record.node);
+        let is_watched = self.run.shared.options.trigger == Trigger::Overflow;
+        if !plan.saturates || !is_watched || self.run.is_ignored(plan, node) {
+            return None;
+        }
+        let reaches = |(&value, held)| self.tensor(value, Some(held), tap).is_some_and(is_at_limit);
+        let outputs = record.outputs.iter().map(|(_, data)| data);
+        let port = self.outputs(node).iter().zip(outputs).position(reaches)?;
+        let is_given = self.inputs(node).is_empty()
+            || self.inputs(node).iter().zip(&record.inputs).any(reaches);
+        (!is_given)
+            .then(|| format!("output {port} has saturated: it holds its type's largest number"))
+    }
+
     fn examine(&self, record: &KeptOperator, tap: Option<&dyn Tap>) -> Finding {
         let (run, graph, node) = (&self.run, self.plan.graph(), record.node);
         let held = |port: usize| record.outputs.get(port).map(|(_, data)| data);
@@ -140,7 +156,7 @@ impl WatchedSegment {
         };
         let suspects: Vec<_> = self.outputs(node).iter().enumerate().filter_map(suspect).collect();
         if suspects.is_empty() {
-            return Finding::default();
+            return Finding { wrong: self.saturation(record, tap), sources: Vec::new() };
         }
         if run.is_ignored(&self.plan, node) {
             let trails = &mut run.state.lock().trails;

@@ -42,6 +42,7 @@ pub struct Plan {
     /// The tasks' tiling bytes, if they have any.
     pub(crate) tiling: Option<Tensor>,
     pub is_on_host: bool,
+    pub saturates: bool,
 }
 
 impl Plan {
@@ -83,6 +84,7 @@ impl Plan {
             executable,
             tiling: (!tiling.is_empty()).then(upload).transpose()?,
             is_on_host: device.shares_host_memory(),
+            saturates: device.saturates(),
             memo: ForkSafe::default(),
             source,
             shapes,

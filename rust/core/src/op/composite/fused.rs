@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
 use crate::Result;
-use crate::op::inference::{floats, has_dtype, same_dims};
+use crate::op::inference::{axes, floats, has_dtype, same_dims};
 use crate::op::{
     Inference, LayerNorm, MatMul, Op, Operator, Outputs, Ports, RmsNorm, Term, UnaryFn,
 };
@@ -70,6 +70,38 @@ impl Operator for LinearActivation {
 
     fn expand<'a>(&self, inputs: &[Term<'a>]) -> Option<Vec<Term<'a>>> {
         Some(vec![inputs[0].apply(self.product(), inputs).unary(self.activation)])
+    }
+}
+
+/// `silu(input @ gate.T) * (input @ up.T)`, for two weights of one shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GatedLinear {}
+
+impl GatedLinear {
+    const PRODUCT: MatMul = MatMul { transpose_b: true };
+}
+
+impl Operator for GatedLinear {
+    fn type_name(&self) -> &'static str {
+        "GatedLinear"
+    }
+
+    fn ports(&self) -> Ports {
+        Ports::new(&["input", "gate", "up"])
+    }
+
+    fn infer(&self, cx: &Inference) -> Result<Outputs> {
+        let [input, gate, up] = cx.exactly()?;
+        floats("input", input).and(has_dtype("up", up, input.dtype))?;
+        axes::<2>("gate", gate, "[columns, depth]")?;
+        same_dims("the shapes of gate and up", &gate.dims, &up.dims)?;
+        Ok(smallvec![cx.output_of(Self::PRODUCT, &[*input, *gate])?])
+    }
+
+    fn expand<'a>(&self, inputs: &[Term<'a>]) -> Option<Vec<Term<'a>>> {
+        let [gate, up] =
+            [1, 2].map(|port| inputs[0].apply(Self::PRODUCT, &[inputs[0], inputs[port]]));
+        Some(vec![gate.unary(UnaryFn::Silu) * up])
     }
 }
 

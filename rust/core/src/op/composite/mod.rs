@@ -22,7 +22,7 @@ pub(in crate::op) use attention::rotated;
 pub use attention::{Attention, Hiding, Rotate};
 pub use convolution::{Conv, ConvTranspose, Epilogue};
 pub use experts::{MoeCombine, MoeRoute, MoeSort};
-pub use fused::{AddNorm, Gated, LinearActivation};
+pub use fused::{AddNorm, Gated, GatedLinear, LinearActivation};
 pub use grid_sample::GridSample;
 pub use integer::IntegerMatMul;
 pub use layout::{Pad, PadMode, Tile, Trilu};

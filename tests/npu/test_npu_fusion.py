@@ -1,0 +1,97 @@
+"""Fused lowering: how many tasks it makes, and that they give the right values."""
+
+import ascend_runner as ar
+import families
+import numpy as np
+import pytest
+import simulator
+import torch
+from ascend_runner import ops
+from helpers import evaluate, graph_of
+
+pytestmark = pytest.mark.npu_only
+FUSED = "aclnnFusedInferAttentionScoreV2"
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("llama", 12), ("qwen3", 14), ("mixtral", 19), ("qwen3_moe", 21)]
+)
+def test_the_tasks_of_a_layer(name, most, device, tmp_path):
+    families.write(tmp_path, name, **families.SERVED)
+    short, long = (ar.Decoder(tmp_path, dtype="bfloat16", device=device, layers=n) for n in (2, 3))
+    for tokens in 1, 512:
+        assert len(long.plan(tokens).tasks) - len(short.plan(tokens).tasks) <= most
+
+
+def test_a_prompts_workspace_grows_only_by_its_one_mask(device, tmp_path):
+    families.write(tmp_path, "qwen3", **families.SERVED)
+    decoder = ar.Decoder(tmp_path, dtype="bfloat16", device=device)
+
+    def workspace(positions):
+        next(decoder.steps([1], positions))
+        table = 1, positions // 128
+        plan = decoder.runner.setup(tokens=512, positions=512, block_table=table, last_tokens=1)
+        return plan.workspace_size
+
+    assert workspace(8192) - workspace(1024) <= 1.1 * 512 * (8192 - 1024)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3 windows", "qwen3_moe", "glm4", "glm4_moe"])
+@pytest.mark.parametrize("head_dim", [32, 128])
+def test_fused_layers_give_transformers_logits(name, head_dim, device, tmp_path, rng):
+    model = families.write(tmp_path, name, **families.SERVED | {"head_dim": head_dim})
+    prompt, forced = rng.integers(0, 50, 140).tolist(), [5, 9, 2, 30]
+    expected = families.logits_of(model, prompt, forced)
+    decoder, before = ar.Decoder(tmp_path, dtype="float16", device=device), simulator.calls()
+    actual = [x.numpy() for _, x in decoder.steps(prompt, 5, forced=forced)]
+    assert {FUSED, "aclnnScatterPaKvCache", "aclnnAddRmsNorm"} <= set(simulator.calls() - before)
+    # Rounding may tip a choice of experts, in one step.
+    assert np.sort(abs(actual - expected).max(1))[-2] < 0.02 * abs(expected).max()
+
+    for dump, own in ("golden", ar.Decoder(tmp_path)), ("target", decoder):
+        with ar.dump(tmp_path / dump):
+            own.generate_batch([prompt[:9], prompt[:20]], 2, forced=forced[:2])
+    assert (replayed := ar.replay(tmp_path / "target")).status == 0, replayed.summary()
+    result = ar.compare(tmp_path / "golden", tmp_path / "target")
+    assert result.status == 0, result.summary()
+
+
+def two_layers(change):
+    g = ar.Graph()
+    query, table = g.input("query", (1, 1, 2), "float32"), g.input("table", (1, 1), "int32")
+    lengths = g.variable("lengths", np.int32([1])) if change else g.input("lengths", 1, "int32")
+    for layer in range(2):
+        values = g.constant(f"v{layer}", np.float32([1, 1, 3, 3]).reshape(1, 2, 1, 2) + layer)
+        g.output(f"y{layer}", ops.paged_attention(query, values, values, table, lengths))
+        if change:
+            lengths += 1
+    return g
+
+
+def test_layers_share_one_check_which_still_fails_the_run(device):
+    runner, inputs = ar.Runner(two_layers(False), device), {"query": [[[0, 0]]], "table": [[0]]}
+    assert runner.setup().explain().count("MemcpyAsync") == 1
+    assert [y[0, 0, 0] for y in runner(**inputs, lengths=[2]).values()] == [2, 3]
+    with pytest.raises(ar.Error, match="context length 3"):
+        runner(**inputs, lengths=[3])
+
+
+def test_layers_share_nothing_that_a_variable_changes(device):
+    outputs = ar.Runner(two_layers(True), device)(query=[[[0, 0]]], table=[[0]])
+    assert [y[0, 0, 0] for y in outputs.values()] == [1, 3]
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "float16"])
+def test_dense_attention_is_the_fused_call(mask, device, rng):
+    arrays = [rng.normal(size=(2, heads, 9, 16)).astype("float16") for heads in (4, 2, 2)]
+    seen = rng.random((2, 1, 9, 9)) < 0.6
+    seen[0, 0, 3] = False
+    if mask:
+        added = np.where(seen, rng.normal(size=seen.shape), -np.inf).astype("float16")
+        arrays.append(seen if mask == "bool" else added)
+    given = (torch.from_numpy(x if x.dtype == bool else x.astype("float32")) for x in arrays)
+    expected = torch.nn.functional.scaled_dot_product_attention(*given, enable_gqa=True)
+    before = simulator.calls()
+    np.testing.assert_allclose(evaluate(device, ops.attention, *arrays), expected, atol=4e-3)
+    assert FUSED in simulator.calls() - before
+    assert mask or len(ar.Runner(graph_of(ops.attention, *arrays), device).setup().tasks) == 1
