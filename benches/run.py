@@ -17,6 +17,7 @@ BENCHMARKS = [
     "encoding",
     "vision",
     "launching",
+    "counting",
     "comparing",
     "comparing_torch",
     "replaying",

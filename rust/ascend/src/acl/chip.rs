@@ -71,7 +71,7 @@ impl Chip {
         match dtype {
             DType::BF16 if self.is_float16_only() => Some("bfloat16; use float16"),
             DType::F32 if self.is_float16_only() && multiplies => {
-                Some("float32 products; use float16")
+                Some("float32 products, which this needs; use float16 where you can")
             }
             _ => (!self.has_kernel(operator)).then(|| operator.name()),
         }

@@ -1,5 +1,5 @@
 use ar_core::op::{Concat, Slice, axis_index};
-use ar_core::{Result, Shape};
+use ar_core::{DType, Result, Shape};
 
 use super::aclnn;
 use super::builder::Builder;
@@ -20,7 +20,10 @@ pub(super) fn slice(b: &mut Builder, params: &Slice, mut x: Strided, out: Stride
     if flipped.is_empty() {
         return b.copy(out, x);
     }
-    b.call(aclnn::Flip(x.signed(), &flipped, out.signed()))
+    // bfloat16 would go to the AI CPU.
+    let [x, out] =
+        [x, out].map(|t| if t.dtype == DType::BF16 { t.bits_as(DType::F16) } else { t.signed() });
+    b.call(aclnn::Flip(x, &flipped, out))
 }
 
 pub(super) fn concat(
