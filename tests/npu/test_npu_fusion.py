@@ -95,3 +95,13 @@ def test_dense_attention_is_the_fused_call(mask, device, rng):
     np.testing.assert_allclose(evaluate(device, ops.attention, *arrays), expected, atol=4e-3)
     assert FUSED in simulator.calls() - before
     assert mask or len(ar.Runner(graph_of(ops.attention, *arrays), device).setup().tasks) == 1
+
+
+@pytest.mark.parametrize("code", [161002, 561002])
+def test_a_form_that_a_first_phase_refuses_is_expanded(code, device, rng):
+    arrays = [rng.normal(size=(1, 2, 9, 16)).astype("float16") for _ in range(3)]
+    given = (torch.from_numpy(x).float() for x in arrays)
+    expected, before = torch.nn.functional.scaled_dot_product_attention(*given), simulator.calls()
+    simulator.set(f"{FUSED}GetWorkspaceSize", code)
+    np.testing.assert_allclose(evaluate(device, ops.attention, *arrays), expected, atol=4e-3)
+    assert FUSED not in simulator.calls() - before

@@ -89,6 +89,7 @@ constants! {
     ACLNN_ERR_PARAM_INVALID: aclnnStatus = 161002;
     ACLNN_ERR_RUNTIME_ERROR: aclnnStatus = 361001;
     ACLNN_ERR_INNER: aclnnStatus = 561000;
+    ACLNN_ERR_INNER_TILING_ERROR: aclnnStatus = 561002;
 
     ACL_FORMAT_ND: aclFormat = 2;
     ACL_MEM_MALLOC_HUGE_FIRST: aclrtMemMallocPolicy = 0;

@@ -28,6 +28,7 @@ pub fn check(operator: Operator, operands: &Operands) -> Checked {
         }
         (MoeGatingTopK, &[k @ 1..=2048, kept @ 1..=2048, groups @ 1..=2048, 0 | 1, 0, 1, 0]) => {
             let size = width as i64 / groups;
+            plain(kept == groups || groups * ((size + 31) / 32 * 32) <= 2048)?;
             plain(
                 width <= 2048
                     && size * groups == width as i64

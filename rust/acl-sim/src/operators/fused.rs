@@ -46,7 +46,11 @@ pub fn check(operator: Operator, operands: &Operands) -> Checked {
         (ScatterPaKvCache, &[tokens, heads, size]) => {
             plain(tensors.len() == 5 && *texts == ["Norm", "None"] && *lists == [[1, 1], [0, 0]])?;
             let cache = &tensors[1].dims;
-            plain(cache.len() == 4).and(is(tensors.get(2), &[I32, I64], &[tokens]))?;
+            plain(cache.len() == 4 && tokens <= cache[0] * cache[1]).and(is(
+                tensors.get(2),
+                &[I32, I64],
+                &[tokens],
+            ))?;
             all_are(&[3], &x.dims).and(all_are(&[1, 4], &[cache[0], cache[1], heads, size]))
         }
         (GroupedMatmulV4, _) => {

@@ -224,6 +224,7 @@ impl Paged {
         let (reach, kv_heads, value_size) = (hidden.dims[1], keys.dims[2], values.dims[3]);
         let (wide, group) = (query.dtype.widened(), heads / kv_heads);
         let dtype = if b.runs(Operator::Matmul, wide) { wide } else { query.dtype };
+        b.check_dtype(Operator::Matmul, dtype)?;
         let shared = if table.dims[0] < tokens {
             let unseen = b.make(DType::Bool, &[reach], |b, out| {
                 b.call(aclnn::Amin(hidden, &[0], false, out))

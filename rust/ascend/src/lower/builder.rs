@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use ar_acl_sys::{ACLNN_ERR_PARAM_INVALID, Operator, ParamKind, aclrtMemcpyKind};
+use ar_acl_sys::{
+    ACLNN_ERR_INNER_TILING_ERROR, ACLNN_ERR_PARAM_INVALID, Operator, ParamKind, aclrtMemcpyKind,
+};
 use ar_core::device::{Common, Lowering, Operand, TaskSpec};
 use ar_core::{DType, Error, ErrorKind, Op, Result, TensorDesc};
 use smallvec::{SmallVec, smallvec};
@@ -13,6 +15,9 @@ use super::view::Strided;
 use crate::acl::call::{Call, Param, Scalar};
 use crate::acl::context::Current;
 use crate::acl::status::{AclResult, Status};
+
+/// A dtype or format gets the first, and a shape often the second.
+const REFUSALS: [i32; 2] = [ACLNN_ERR_PARAM_INVALID, ACLNN_ERR_INNER_TILING_ERROR];
 
 /// A scalar for tensors of `dtype`. aclnn refuses a float beside integers.
 pub(super) fn scalar(dtype: DType, value: i64) -> Scalar {
@@ -59,6 +64,14 @@ impl<'a> Builder<'a> {
 
     pub fn runs(&self, operator: Operator, dtype: DType) -> bool {
         self.cx.context.runs(operator, dtype)
+    }
+
+    pub fn check_dtype(&self, operator: Operator, dtype: DType) -> Result<()> {
+        match (self.cx.context.chip.lack(operator, dtype), operator.name()) {
+            (Some(lack), _) => Err(Error::unsupported(format_args!("this chip lacks {lack}"))),
+            _ if dtype == DType::Bool || operator.takes_dtype(dtype) => Ok(()),
+            (_, name) => Err(Error::unsupported(format_args!("{name} does not take {dtype}"))),
+        }
     }
 
     /// The tasks so far are the same in each layer of a model, and need run only once. No later task
@@ -126,7 +139,7 @@ impl<'a> Builder<'a> {
 
     /// For an operator that has an expansion: parameters that this chip refuses are unsupported.
     pub fn call_if_taken(&mut self, request: Request) -> Result<()> {
-        self.plan(request, |status| match status.is_one_of(&[ACLNN_ERR_PARAM_INVALID]) {
+        self.plan(request, |status| match status.is_one_of(&REFUSALS) {
             true => Error::unsupported(status),
             false => status.into(),
         })
@@ -144,15 +157,7 @@ impl<'a> Builder<'a> {
         let (mut inputs, mut outputs) = (SmallVec::new(), SmallVec::new());
         for (param, kind) in params.iter().zip(operator.params()) {
             for tensor in param.tensors() {
-                if let Some(lack) = self.cx.context.chip.lack(operator, tensor.dtype) {
-                    return Err(Error::unsupported(format_args!("this chip lacks {lack}")));
-                }
-                if tensor.dtype != DType::Bool && !operator.takes_dtype(tensor.dtype) {
-                    return Err(Error::unsupported(format_args!(
-                        "{name} does not take {}",
-                        tensor.dtype
-                    )));
-                }
+                self.check_dtype(operator, tensor.dtype)?;
                 if !kind.is_written() {
                     inputs.push(tensor.operand)
                 } else if !outputs.contains(&tensor.operand) {

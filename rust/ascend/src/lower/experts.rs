@@ -28,7 +28,8 @@ pub(super) fn route(
             None,
         ));
     }
-    require(normalizes && summed <= 2 && logits.dims[1] <= 2048 && logits.dims[1] / groups > 2)?;
+    let size = logits.dims[1] / groups;
+    require(normalizes && summed <= 2 && size > 2 && groups * size.next_multiple_of(32) <= 2048)?;
     // We have no use for this output, but it is not optional.
     let scores = b.temporary(DType::F32, &logits.dims)?;
     let [kept, groups, by_best_two] = [kept_groups, groups, summed - 1].map(|x| x as i64);
@@ -58,6 +59,7 @@ pub(super) fn sort(
 ) -> Result<()> {
     require(inputs[0].dtype.is_float() && !outs.iter().any(Strided::is_empty))?;
     let (rows, experts) = (inputs[1].len(), params.experts);
+    require(experts <= 10240)?;
     let unused_scales = b.temporary(DType::F32, &[rows])?;
     // No row is dropped, each expert gets a count, and nothing is quantised.
     #[rustfmt::skip]

@@ -97,7 +97,8 @@ pub(super) fn index_copy(
     Scatter::new(b, targets, valid)?.write(b, out, axis, values)
 }
 
-/// The kernel skips a negative slot, as vllm-ascend's padding relies on, but not one that is too large.
+/// The kernel skips a negative slot, but not one that is too large. Its page promises neither: see
+/// hicann/ops-transformer: attention/scatter_pa_kv_cache/op_kernel/scatter_pa_kv_cache_normal.h
 fn store_both(
     b: &mut Builder,
     inputs: &[Strided],
@@ -105,6 +106,7 @@ fn store_both(
     capacity: usize,
 ) -> Result<()> {
     let (slots, is_alike) = (inputs[4], caches[0].dims == caches[1].dims);
+    require(slots.len() <= capacity)?;
     require(is_alike && !caches[0].is_empty() && inputs[0].dtype.is_float())?;
     let end = b.constant(DType::I32, capacity.min(i32::MAX as usize) as i64)?;
     let (fits, skipped) = (
