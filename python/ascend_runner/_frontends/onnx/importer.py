@@ -14,6 +14,21 @@ from ..._graph.value import Value
 from ..._native import Error, UnsupportedError
 from ...ops._operands import apply
 from ..values import Constant, NotKnown
+from . import (  # noqa: F401 (they fill the table)
+    arithmetic,
+    control,
+    movement,
+    norms,
+    quantised,
+    random,
+    recurrent,
+    reductions,
+    runtime_attention,
+    runtime_fusions,
+    sequences,
+    signals,
+    vision,
+)
 from .converters import carrier_of, dtype_of, typed
 from .model import Model
 from .walk import Values, Walk, scope_name

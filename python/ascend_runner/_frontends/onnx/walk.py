@@ -18,21 +18,6 @@ from ..._graph.value import Value
 from ..._native import Error, UnsupportedError, frozen
 from ..._run.runner import Runner
 from ..values import Constant, NotKnown
-from . import (  # noqa: F401 (they fill the table)
-    arithmetic,
-    control,
-    movement,
-    norms,
-    quantised,
-    random,
-    recurrent,
-    reductions,
-    runtime_attention,
-    runtime_fusions,
-    sequences,
-    signals,
-    vision,
-)
 from .converters import CONVERTERS, Items, carrier_of, keywords, type_of, typed
 from .model import Model
 from .ordering import captured, in_order
