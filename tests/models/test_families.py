@@ -251,6 +251,8 @@ def test_chat_is_transformers_template_and_is_sandboxed(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with pytest.raises(ar.Error, match=r"chat template.*unsafe"):
         ar.generate(tmp_path, "w1", chat=True)
+    with pytest.raises(ar.Error, match="given a prompt of token ids, expected a text"):
+        ar.generate(tmp_path, [4], chat=True)
 
 
 def test_the_command_takes_ids_and_forced_tokens(tmp_path):

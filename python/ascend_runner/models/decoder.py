@@ -162,10 +162,11 @@ class Decoder:
         return Batch(self.runner, self._binding_lock, self.config, [max(tokens, 1)]).plan(tokens)
 
     def _encoded(self, prompt: Any, chat: bool) -> Array:
-        is_ids = isinstance(prompt, list | tuple | range | np.ndarray) and not chat
-        return self._checked(
-            prompt if is_ids else self.tokenizer.encode(prompt, chat), "the prompt"
-        )
+        if not isinstance(prompt, list | tuple | range | np.ndarray):
+            prompt = self.tokenizer.encode(prompt, chat)
+        elif chat:
+            raise Error("chat: given a prompt of token ids, expected a text")
+        return self._checked(prompt, "the prompt")
 
     def _checked(self, given: Any, what: str) -> Array:
         ids: Array = as_contiguous(given, np.dtype("int64"))
