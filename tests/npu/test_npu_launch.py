@@ -369,3 +369,19 @@ def test_an_expected_refusal_fetches_no_message(device):
     with pytest.raises(ar.Error, match="an injected failure"):
         ar.tensor(x, device)
     assert (simulator.calls() - before)["aclGetRecentErrMsg"] == 1
+
+
+def test_short_lived_runners_share_the_events_of_a_dump_that_lags(device, tmp_path):
+    code = """
+        import sys, ascend_runner as ar, numpy as np
+        g = ar.Graph()
+        x = g.input("x", 4, "float32")
+        for _ in range(130):
+            x = ar.ops.tanh(x)
+        g.output("y", x)
+        with ar.dump(sys.argv[1]):
+            for _ in range(20):
+                ar.Runner(g, "npu:0")(x=np.ones(4, "float32"))
+    """
+    run_python(code, tmp_path)
+    assert len(list(tmp_path.rglob("*_ElewiseOperation"))) == 20 * 130

@@ -40,16 +40,20 @@ impl Npu {
 
     /// The device of that number. Its resources are released when its last user is dropped.
     pub fn open(ordinal: u32) -> Result<Arc<Self>> {
-        static OPEN: PerProcess<Mutex<HashMap<u32, Weak<Npu>>>> = PerProcess::new();
+        type Open = HashMap<u32, (Weak<Npu>, Weak<Queue>)>;
+        static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
         let mut open = lock(OPEN.get());
-        if let Some(device) = open.get(&ordinal).and_then(Weak::upgrade) {
+        let (device, queue) = open.get(&ordinal).cloned().unwrap_or_default();
+        if let Some(device) = device.upgrade() {
             return Ok(device);
         }
         let name = format!("npu:{ordinal}");
         let library = inspect::library_for(ordinal).map_err(|error| error.within(&name))?;
-        let queue = Queue::new(library, ordinal).map_err(|error: Error| error.within(&name))?;
+        // A dump's writers may still hold the last queue, whose events count against the device's.
+        let queue = queue.upgrade().map_or_else(|| Queue::new(library, ordinal), Ok);
+        let queue = queue.map_err(|error: Error| error.within(&name))?;
         let device = Arc::new(Self { name, queue });
-        open.insert(ordinal, Arc::downgrade(&device));
+        open.insert(ordinal, (Arc::downgrade(&device), Arc::downgrade(&device.queue)));
         Ok(device)
     }
 }
