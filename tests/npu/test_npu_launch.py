@@ -373,15 +373,19 @@ def test_an_expected_refusal_fetches_no_message(device):
 
 def test_short_lived_runners_share_the_events_of_a_dump_that_lags(device, tmp_path):
     code = """
-        import sys, ascend_runner as ar, numpy as np
+        import os, sys, ascend_runner as ar, numpy as np
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         g = ar.Graph()
         x = g.input("x", 4, "float32")
-        for _ in range(130):
+        for _ in range(50):
             x = ar.ops.tanh(x)
         g.output("y", x)
         with ar.dump(sys.argv[1]):
-            for _ in range(20):
+            # The writers now run only when this thread waits.
+            for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
+                os.setpriority(os.PRIO_PROCESS, thread, 19)
+            for _ in range(30):
                 ar.Runner(g, "npu:0")(x=np.ones(4, "float32"))
     """
     run_python(code, tmp_path)
-    assert len(list(tmp_path.rglob("*_ElewiseOperation"))) == 20 * 130
+    assert len(list(tmp_path.rglob("*_ElewiseOperation"))) == 30 * 50
