@@ -22,6 +22,7 @@ from ascend_runner import ops
 DEVICE, RUNS = sys.argv[1], int(sys.argv[2])
 THREADS, ROUNDS = 8, 10
 FAULTS = ("injected", "kernel failed", "device faulted", "507015")
+FAILING_CALLS = ("aclnnGatherV2", "aclrtMemcpyAsync", "aclrtRecordEvent")
 faults_kernels = threading.Event()
 
 
@@ -70,7 +71,8 @@ def one_run(rng):
     if action == 1 and faults_kernels.is_set() and rng.random() < 0.2:
         simulator.fault_kernel(rng.integers(5))
     if action == 2 and DEVICE != "cpu" and rng.random() < 0.2:
-        simulator.fail_call(rng.choice(["aclnnGatherV2", "aclrtMemcpyAsync", "aclrtRecordEvent"]))
+        # NumPy's `choice` among strings can swallow a KeyboardInterrupt.
+        simulator.fail_call(FAILING_CALLS[rng.integers(len(FAILING_CALLS))])
     if action > 10:
         return np.testing.assert_array_equal(runner(x=x, at=at)["y"], wanted)
     given = ar.tensor(x, DEVICE) if action % 2 else x
