@@ -139,10 +139,8 @@ class _Search:
             port: x.source_name
             for port, x in zip(ports, (x for x in operator.tensors if x._is_usual), strict=False)
         }
-        module, given = (
-            str(names["weight"]).removesuffix(".weight"),
-            {k: x.array for k, x in ports.items()},
-        )
+        module = str(names["weight"]).removesuffix(".weight")
+        given = {port: x.array for port, x in ports.items()}
         if f"{module}.weight" not in self._golden:
             raise Error(f"the golden dump has no {module}.weight")
         x, golden = inside.get("x", ports["x"]).array, self._golden[f"{module}.weight"].array
@@ -151,24 +149,16 @@ class _Search:
         if self._latest_norm and np.array_equal(self._latest_norm[0], x):
             smoothings.append(self._latest_norm[1])
         experts = range(len(golden)) if params["is_grouped"] else [None]
+        inputs = {name: y.array for name, y in inside.items() if name != "x"}
+
+        def fault_of(expert: int | None, smoothing: Array) -> tuple[str, str] | None:
+            at = ... if expert is None else expert
+            own = {name: _wide(y[at]) for name, y in inputs.items()}
+            layer = _Layer(params, PackedWeight(params, given, expert), own, expert)
+            return layer.fault(golden[at], smoothing, _wide(bias))
+
         for smoothing in smoothings[::-1]:
-            layers = (
-                _Layer(
-                    params,
-                    PackedWeight(params, given, at),
-                    {
-                        k: _wide(y.array if at is None else y.array[at])
-                        for k, y in inside.items()
-                        if k != "x"
-                    },
-                    at,
-                )
-                for at in experts
-            )
-            faults = (
-                y.fault(golden if y.expert is None else golden[y.expert], smoothing, _wide(bias))
-                for y in layers
-            )
+            faults = (fault_of(expert, smoothing) for expert in experts)
             if (fault := next(filter(None, faults), None)) is None:
                 if len(smoothing) > 1:
                     self._blame_norm = lambda: None
@@ -205,10 +195,8 @@ class _Layer:
 
     def fault(self, golden: Array, smoothing: Array, bias: Array) -> tuple[str, str] | None:
         """The port to blame, and why."""
-        (depth, count), whose = (
-            self._weight.shape,
-            "" if self.expert is None else f" of expert {self.expert}",
-        )
+        depth, count = self._weight.shape
+        whose = "" if self.expert is None else f" of expert {self.expert}"
         if golden.shape != (count, depth):
             return "weight", f"it is {[count, depth]}, but {list(golden.shape)} in the float model"
         step = max(_BLOCK_ELEMENTS // depth, 1)
@@ -218,9 +206,8 @@ class _Layer:
                 rows, _wide(golden[rows]) * smoothing, own_bias
             ):
                 if is_wrong.any():
-                    where = f"row {rows.start + is_wrong.argmax()}{whose}" + " and others" * int(
-                        is_wrong.sum() > 1
-                    )
+                    others = " and others" if is_wrong.sum() > 1 else ""
+                    where = f"row {rows.start + is_wrong.argmax()}{whose}{others}"
                     return port, f"in {where}, {how}; quantisation does not explain that"
         return None
 
